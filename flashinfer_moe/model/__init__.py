@@ -1,0 +1,40 @@
+"""Plain data: weights, routing, activations and calls, with their formats and layouts.
+
+Every class checks its arguments when constructed, so a backend may trust what it is given.
+"""
+
+from flashinfer_moe.model import codecs, layouts
+from flashinfer_moe.model.activation import Activation, ActivationKind
+from flashinfer_moe.model.call import Call, Unfinalized
+from flashinfer_moe.model.expert_set import ExpertSet, FoldedScales
+from flashinfer_moe.model.formats import FP8_BLOCK_SIZE, Format, ceil_div, plain_format, round_up
+from flashinfer_moe.model.layouts import GateOrder, Layout
+from flashinfer_moe.model.routing import MAX_EXPERTS, MAX_SLOTS, Choices, Logits, Routing, Scoring
+from flashinfer_moe.model.tokens import Tokens
+from flashinfer_moe.model.weight import Weight
+
+__all__ = [
+    "FP8_BLOCK_SIZE",
+    "MAX_EXPERTS",
+    "MAX_SLOTS",
+    "Activation",
+    "ActivationKind",
+    "Call",
+    "Choices",
+    "ExpertSet",
+    "FoldedScales",
+    "Format",
+    "GateOrder",
+    "Layout",
+    "Logits",
+    "Routing",
+    "Scoring",
+    "Tokens",
+    "Unfinalized",
+    "Weight",
+    "ceil_div",
+    "codecs",
+    "layouts",
+    "plain_format",
+    "round_up",
+]

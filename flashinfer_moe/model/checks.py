@@ -1,0 +1,117 @@
+"""Argument checks. They read metadata only, so they are cheap and never wait for the GPU."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT32 = (torch.float32,)
+STRIDE_ALIGNMENT = 16  # bytes: what one vector load or one TMA row needs
+
+Member = TypeVar("Member", bound="StringEnum")
+
+
+class StringEnum(str, Enum):
+    """An enum whose members equal, and print as, their strings."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+def as_member(name: str, value: object, enum: type[Member]) -> Member:
+    """The member of `enum` that `value` is or spells."""
+    if isinstance(value, enum):
+        return value
+    for member in enum:
+        if member.value == value:
+            return member
+    raise ValueError(f"{name} is {value!r}; expected one of {', '.join(enum)}")
+
+
+def initialize(frozen: object, **fields: object) -> None:
+    """Sets fields of a frozen dataclass from within its constructor."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
+
+
+def check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a {expected.__name__}")
+
+
+def check_range(name: str, value: int, low: int, high: int | None = None) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    if value < low or (high is not None and value > high):
+        accepted = f"at least {low}" if high is None else f"{low} to {high}"
+        raise ValueError(f"{name} is {value}; expected {accepted}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+) -> None:
+    check_type(name, tensor, Tensor)
+    if tensor.dtype not in dtypes:
+        accepted = " or ".join(str(dtype) for dtype in dtypes)
+        raise ValueError(f"{name} has dtype {tensor.dtype}; expected {accepted}")
+    if device is not None:
+        check_device(name, tensor.device, device)
+
+
+def check_device(name: str, device: torch.device, expected: torch.device) -> None:
+    if device != expected:
+        raise ValueError(f"{name} is on {device}; expected {expected}, like the other tensors")
+
+
+def shape_error(name: str, tensor: Tensor, expected: object) -> ValueError:
+    return ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise shape_error(name, tensor, list(shape))
+
+
+def check_contiguous(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has strides {tensor.stride()}; expected a contiguous tensor")
+
+
+def check_dense(
+    name: str,
+    tensor: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> None:
+    """A contiguous tensor of exactly this shape."""
+    check_tensor(name, tensor, dtypes, device)
+    check_shape(name, tensor, shape)
+    check_contiguous(name, tensor)
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    """Dense rows that do not overlap, any aligned distance apart."""
+    if tensor.is_contiguous():
+        return
+    strides = tensor.stride()
+    step = STRIDE_ALIGNMENT // tensor.element_size()
+    if strides[-1] != 1 or strides[-2] < tensor.shape[-1] or any(s % step for s in strides[:-1]):
+        raise ValueError(
+            f"{name} has strides {strides}; expected dense rows that do not overlap, "
+            f"a multiple of {STRIDE_ALIGNMENT} bytes apart"
+        )
+
+
+def check_per_expert(name: str, tensor: Tensor, experts: int, device: torch.device) -> None:
+    """One FP32 value for all the experts, or one for each."""
+    check_tensor(name, tensor, FLOAT32, device)
+    if tensor.shape != (experts,) and tensor.numel() != 1:
+        raise shape_error(name, tensor, f"one element or [{experts}]")
