@@ -1,0 +1,47 @@
+"""Compiles device code to cubins on first use, caches them, and launches their kernels."""
+
+from .arch import parse_arch, target_archs
+from .build import Progress
+from .cache import cached_entries, clear_cache_dir
+from .diagnostics import describe, performance_problems
+from .driver import check
+from .errors import (
+    BuildError,
+    CompilerNotFoundError,
+    CudaError,
+    JitError,
+    JitWarning,
+    MissingJITCacheError,
+)
+from .module import Kernel, Module
+from .recipe import GeneratedSource
+from .registry import JitSpecRegistry, JitSpecStatus, jit_spec_registry
+from .settings import cache_dir
+from .spec import JitSpec, build_jit_specs, gen_jit_spec
+
+__all__ = [
+    "BuildError",
+    "CompilerNotFoundError",
+    "CudaError",
+    "GeneratedSource",
+    "JitError",
+    "JitSpec",
+    "JitSpecRegistry",
+    "JitSpecStatus",
+    "JitWarning",
+    "Kernel",
+    "MissingJITCacheError",
+    "Module",
+    "Progress",
+    "build_jit_specs",
+    "cache_dir",
+    "cached_entries",
+    "check",
+    "clear_cache_dir",
+    "describe",
+    "gen_jit_spec",
+    "jit_spec_registry",
+    "parse_arch",
+    "performance_problems",
+    "target_archs",
+]

@@ -1,0 +1,122 @@
+"""The cache folder. Looking an entry up takes no lock and writes nothing.
+
+cubins/   the entries
+locks/    one file an entry, never deleted: that would let two processes hold one lock
+builds/   a private folder for each running build
+"""
+
+import atexit
+import contextlib
+import errno
+import glob
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import entry, settings
+from .entry import Entry
+from .errors import JitError, warn_once
+from .recipe import Recipe
+
+_BUILD_PREFIX = "flashinfer_moe-"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+# Temporary folders that take the place of unwritable caches until this process ends.
+_stand_ins: dict[Path, Path] = {}
+
+
+def entry_path(root: Path, recipe: Recipe, compiler: str) -> Path:
+    return root / "cubins" / entry.file_name(recipe, compiler)
+
+
+def lock_path(root: Path, recipe: Recipe, compiler: str) -> Path:
+    return root / "locks" / f"{entry.file_name(recipe, compiler)}.lock"
+
+
+def find(recipe: Recipe, compiler: str | None) -> Entry | None:
+    """The entry that `compiler` built from `recipe`; with None, one that any compiler built."""
+    cache = settings.cache_dir()
+    roots = [cache, _stand_ins[cache]] if cache in _stand_ins else [cache]
+    if compiler:
+        return entry.first_usable((entry_path(root, recipe, compiler) for root in roots), recipe)
+    pattern = entry_path(Path(glob.escape(str(cache))), recipe, "*")
+    return entry.first_usable(map(Path, sorted(glob.glob(str(pattern)), reverse=True)), recipe)
+
+
+def cached_entries() -> list[Path]:
+    """The files in the cache that are our entries."""
+    paths = settings.cache_dir().glob("cubins/*.cubin")
+    return sorted(path for path in paths if entry.FILE_NAME.fullmatch(path.name))
+
+
+def clear_cache_dir() -> int:
+    """Delete our entries, and nothing else that shares their folder. Returns how many went."""
+    paths = cached_entries()
+    for path in paths:
+        path.unlink(missing_ok=True)
+    _sweep_abandoned_builds(settings.cache_dir())
+    return len(paths)
+
+
+def writable_root() -> Path:
+    """The cache folder, made if need be; or a temporary one, if that cannot be written."""
+    cache = settings.cache_dir()
+    try:
+        return _prepare(cache, private=settings.cache_is_private())
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise
+        problem = f"the kernel cache {cache} cannot be written ({error.strerror})"
+    advice = "Set FLASHINFER_MOE_CACHE_DIR to a writable folder, or install a kernel wheel."
+    if cache not in _stand_ins:
+        try:
+            _stand_ins[cache] = Path(tempfile.mkdtemp(prefix=_BUILD_PREFIX))
+        except OSError as error:
+            raise JitError(f"{problem}, and nor can a temporary folder. {advice}") from error
+        atexit.register(shutil.rmtree, _stand_ins[cache], ignore_errors=True)
+    warn_once(f"{problem}, so every process compiles its kernels anew. {advice}")
+    return _prepare(_stand_ins[cache], private=True)
+
+
+@contextlib.contextmanager
+def build_folder(root: Path) -> Iterator[Path]:
+    _sweep_abandoned_builds(root)
+    folder = Path(tempfile.mkdtemp(prefix=_BUILD_PREFIX, dir=root / "builds"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise JitError(
+            f"the disk that holds the kernel cache {settings.cache_dir()} is full "
+            f"({error.strerror}). Free some space, or set FLASHINFER_MOE_CACHE_DIR to another disk."
+        ) from error
+
+
+def _prepare(root: Path, private: bool) -> Path:
+    root.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
+    for folder in (root / "cubins", root / "locks", root / "builds"):
+        folder.mkdir(exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    return root
+
+
+def _sweep_abandoned_builds(root: Path) -> None:
+    """Only age shows that a build was killed: its process may be on another machine."""
+    for folder in root.glob(f"builds/{_BUILD_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(folder)

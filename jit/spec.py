@@ -1,0 +1,205 @@
+"""JitSpec: one variant of a kernel, and the way from it to a loaded module."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from . import cache, prebuilt, settings
+from .arch import parse_arch
+from .build import Progress, build
+from .entry import Entry
+from .errors import CompilerNotFoundError, JitError, MissingJITCacheError
+from .module import Module
+from .recipe import GeneratedSource, Recipe, Source, snapshot, tree_path
+from .registry import JitSpecStatus, jit_spec_registry
+from .toolchain import find_compiler
+
+_modules: dict[tuple[str, str], Module] = {}
+
+
+@dataclass(frozen=True)
+class JitSpec:
+    """What to compile into one cubin. Make one with `gen_jit_spec`."""
+
+    name: str
+    arch: str
+    sources: tuple[Source, ...]
+    extra_cuda_cflags: tuple[str, ...] = ()
+    extra_include_dirs: tuple[Path, ...] = ()
+    created_at: datetime = field(default_factory=datetime.now, compare=False)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w-]{0,149}", self.name, re.ASCII):
+            raise ValueError(f"name must be 1 to 150 letters, digits, _ or -, got {self.name!r}")
+        names = [source.name for source in self.sources]
+        if sum(name.endswith(".cu") for name in names) != 1:
+            raise ValueError(f"sources must hold exactly one .cu file, got {names}")
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        main = next(source for source in self.sources if source.name.endswith(".cu"))
+        return Recipe(
+            name=self.name,
+            arch=self.arch,
+            flags=("-std=c++20", *self.extra_cuda_cflags),
+            main=tree_path(main, self.extra_include_dirs),
+            files=snapshot(self.sources, self.extra_include_dirs),
+        )
+
+    @property
+    def aot_path(self) -> Path | None:
+        """The kernel wheel's cubin, if one is installed that fits."""
+        found = prebuilt.find(self.recipe)
+        return found.path if found else None
+
+    @property
+    def jit_library_path(self) -> Path:
+        """Where the cache keeps, or would keep, what the current compiler makes of this spec."""
+        return cache.entry_path(settings.cache_dir(), self.recipe, find_compiler().identity)
+
+    @property
+    def lock_path(self) -> Path:
+        return cache.lock_path(settings.cache_dir(), self.recipe, find_compiler().identity)
+
+    @property
+    def is_aot(self) -> bool:
+        return self.aot_path is not None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._find() is not None
+
+    @property
+    def build_log(self) -> str:
+        """What the compiler printed, with ptxas's report. Builds the spec if need be."""
+        return self._find_or_build().log
+
+    def status(self) -> JitSpecStatus:
+        path = found.path if (found := self._find()) else None
+        return JitSpecStatus(
+            self.name, self.created_at, path is not None, self.is_aot, path, self.sources
+        )
+
+    def get_library_path(self) -> Path:
+        """The cubin that a call would load, or else the place where it would be built."""
+        return found.path if (found := self._find()) else self.jit_library_path
+
+    def get_compile_commands(self) -> list[list[str]]:
+        """The commands of a build. They run in a folder that holds the files under `source/`."""
+        return find_compiler().commands(self.recipe)
+
+    def build(self, verbose: bool = False) -> None:
+        build_jit_specs([self], verbose)
+
+    def try_load(self) -> Module | None:
+        """The module, if that takes no compiling."""
+        return self.build_and_load() if self.is_compiled else None
+
+    def build_and_load(self) -> Module:
+        """The module: from the kernel wheel, else from the cache, else compiled now."""
+        key = self.name, self.recipe.digest
+        if key not in _modules:
+            _modules.setdefault(key, Module(self.name, self._find_or_build().cubin))
+        return _modules[key]
+
+    def find_cached(self) -> Entry | None:
+        """The current compiler's entry in the cache. Where there is no compiler, any will do."""
+        try:
+            compiler = find_compiler().identity
+        except CompilerNotFoundError:
+            if settings.compiler() != "auto":
+                raise
+            compiler = None
+        return cache.find(self.recipe, compiler)
+
+    def _find(self) -> Entry | None:
+        return prebuilt.find(self.recipe) or self.find_cached()
+
+    def _find_or_build(self) -> Entry:
+        if found := self._find():
+            return found
+        self.build()
+        if found := self._find():
+            return found
+        raise JitError(
+            f"{self.name} was deleted from {settings.cache_dir()} as soon as it was built"
+        )
+
+
+def gen_jit_spec(
+    name: str,
+    sources: Iterable[str | os.PathLike[str] | GeneratedSource],
+    extra_cflags: Sequence[str] | None = None,
+    extra_cuda_cflags: Sequence[str] | None = None,
+    extra_ldflags: Sequence[str] | None = None,
+    extra_include_paths: Iterable[str | os.PathLike[str]] | None = None,
+    needs_device_linking: bool = False,
+    *,
+    arch: str,
+    use_fast_math: bool = False,
+) -> JitSpec:
+    """Describe and register a variant. Nothing is read, written or compiled yet.
+
+    One source is a `.cu` file, and the others are headers that it may include by name. The
+    arguments are FlashInfer's; those for host code and for linking are refused.
+    """
+    refused = {
+        "extra_cflags": extra_cflags,
+        "extra_ldflags": extra_ldflags,
+        "needs_device_linking": needs_device_linking,
+    }
+    for argument, value in refused.items():
+        if value:
+            raise ValueError(
+                f"{argument} must be left out, got {value!r}: "
+                "a cubin is one unit of device code, with no host compiler and no linker"
+            )
+    spec = JitSpec(
+        name,
+        parse_arch(arch),
+        tuple(s if isinstance(s, GeneratedSource) else Path(s).absolute() for s in sources),
+        (*(["--use_fast_math"] if use_fast_math else []), *(extra_cuda_cflags or ())),
+        tuple(Path(folder).absolute() for folder in extra_include_paths or ()),
+    )
+    jit_spec_registry.register(spec)
+    return spec
+
+
+def build_jit_specs(
+    specs: Iterable[JitSpec],
+    verbose: bool = False,
+    skip_prebuilt: bool = True,
+    *,
+    progress: Progress | None = None,
+) -> None:
+    """Compile, in parallel, those of the specs that the cache lacks.
+
+    With `skip_prebuilt`, those in the kernel wheel are left out as well. `progress(done, total)`
+    takes the place of the message on stderr, and is not called when nothing is missing.
+    """
+    missing = [
+        spec
+        for spec in {(spec.name, spec.recipe.digest): spec for spec in specs}.values()
+        if not (skip_prebuilt and spec.is_aot) and not spec.find_cached()
+    ]
+    if not missing:
+        return
+    if settings.jit_disabled():
+        raise MissingJITCacheError(_how_to_build(missing), missing[0])
+    recipes = [spec.recipe for spec in missing]
+    build(recipes, find_compiler(), verbose or settings.verbose(), progress)
+
+
+def _how_to_build(missing: Sequence[JitSpec]) -> str:
+    first = missing[0]
+    others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+    return (
+        f"{first.name}{others} is neither prebuilt nor cached, and FLASHINFER_MOE_DISABLE_JIT is "
+        f"set. Build it into a kernel wheel with\n"
+        f"    python -m flashinfer_moe.aot --arch {first.arch} --only {first.name} --out-dir dist\n"
+        "or give --model NAME in place of --only, for all that a model needs."
+    )
