@@ -1,1 +1,84 @@
-"""Fused mixture-of-experts layers."""
+"""Fused mixture-of-experts layers for NVIDIA GPUs, compiled just in time."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from flashinfer_moe.experts import Experts
+from flashinfer_moe.model import (
+    Activation,
+    ActivationKind,
+    Format,
+    GateOrder,
+    Layout,
+    Routing,
+    Scoring,
+    Unfinalized,
+    Weight,
+)
+from flashinfer_moe.ops import moe, route, routed_moe, warmup, workspace_size
+
+__all__ = [
+    "Activation",
+    "ActivationKind",
+    "Experts",
+    "Format",
+    "GateOrder",
+    "Layout",
+    "Routing",
+    "Scoring",
+    "Unfinalized",
+    "Weight",
+    "moe",
+    "route",
+    "routed_moe",
+    "warmup",
+    "workspace_size",
+]
+
+# Imported on first use: the checkpoint reader, and the names that FlashInfer has at its top level.
+_LAZY_MODULES = {
+    "layer": ("MoELayer",),
+    "fused_moe": (
+        "B12xMoEWrapper",
+        "b12x_fused_moe",
+        "cutlass_fused_moe",
+        "reorder_rows_for_gated_act_gemm",
+        "trtllm_bf16_moe",
+        "trtllm_bf16_routed_moe",
+        "trtllm_fp4_block_scale_moe",
+        "trtllm_fp4_block_scale_routed_moe",
+        "trtllm_fp8_block_scale_moe",
+        "trtllm_fp8_block_scale_routed_moe",
+        "trtllm_fp8_per_tensor_scale_moe",
+        "trtllm_fp8_per_tensor_scale_routed_moe",
+    ),
+    "fp4_quantization": (
+        "block_scale_interleave",
+        "e2m1_and_ufp8sf_scale_to_float",
+        "fp4_quantize",
+        "mxfp4_dequantize",
+        "mxfp4_quantize",
+        "nvfp4_block_scale_interleave",
+        "nvfp4_quantize",
+        "shuffle_matrix_a",
+        "shuffle_matrix_sf_a",
+    ),
+    "fp8_quantization": ("mxfp8_dequantize_host", "mxfp8_quantize"),
+    "tllm_enums": ("ActivationType", "RoutingMethodType", "SfLayout", "is_gated_activation"),
+}
+_LAZY_NAMES = {name: module for module, names in _LAZY_MODULES.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(__getattr__(_LAZY_NAMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_NAMES})

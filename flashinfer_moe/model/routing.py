@@ -136,6 +136,10 @@ class Logits:
     def slots(self) -> int:
         return self.routing.slots
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.routing.weight_dtype
+
     def _check_groups(self, experts: int) -> None:
         routing = self.routing
         size = experts // routing.groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -71,8 +72,7 @@ class Weight:
         self._check_data()
         self._check_scales()
         self._check_block_scale()
-        if layout is not PLAIN or self.gated:
-            self._check_layout()
+        self._check_layout(layout)
 
     @property
     def num_experts(self) -> int:
@@ -115,21 +115,15 @@ class Weight:
         """The same values in another layout. Only the tensors that differ are copied."""
         if layout == self.layout:
             return self
-        # Memory stays small: each expert goes straight to its place in the result.
-        data, block_scale = self.data, None
-        moves_data = replace(self.layout, swizzled_scales=False) != replace(
-            layout, swizzled_scales=False
-        )
-        for expert in range(self.num_experts):
-            matrix, scales = _store(*self._plain_expert(expert), self.format, layout)
-            if moves_data:
-                if expert == 0:
-                    data = matrix.new_empty((self.num_experts, *matrix.shape))
-                data[expert] = matrix
-            if scales is not None:
-                if block_scale is None:
-                    block_scale = scales.new_empty((self.num_experts, *scales.shape))
-                block_scale[expert] = scales
+        self._check_layout(layout)
+        only_scales_move = _data_layout(layout) == _data_layout(self.layout)
+
+        def convert(expert: int) -> tuple[Tensor | None, Tensor | None]:
+            data, scales = _store(*self._plain_expert(expert), self.format, layout)
+            return None if only_scales_move else data, scales
+
+        data, block_scale = stack_experts(convert, self.num_experts)
+        data = self.data if data is None else data
         return replace(self, data=data, block_scale=block_scale, layout=layout)
 
     def _plain_expert(self, expert: int) -> tuple[Tensor, Tensor | None]:
@@ -237,9 +231,9 @@ class Weight:
             expected = f"{size} bytes in all, as in {[self.num_experts, *shape]} scales"
             raise checks.shape_error("block_scale", scales, expected)
 
-    def _check_layout(self) -> None:
-        format, layout = self.format, self.layout
-        multiple = layout.shuffle or (2 if self.gated else 1)
+    def _check_layout(self, layout: Layout) -> None:
+        format = self.format
+        multiple = layout.shuffle or (2 if self.gated or layout.permutes_rows else 1)
         if layout.hopper_interleaved:
             multiple = layouts.HOPPER_TILE_ROWS
             if format is not Format.MXFP4 or self.columns % 128:
@@ -251,6 +245,12 @@ class Weight:
             raise ValueError(
                 f"data has {self.rows} rows; its halves and layout need a multiple of {multiple}"
             )
+        if layout.k_blocked:
+            block = layouts.K_BLOCK_BYTES // format.dtype.itemsize * format.packing
+            if self.columns % block:
+                raise ValueError(
+                    f"data has {self.columns} columns; k_blocked needs a multiple of {block}"
+                )
         if layout.swizzled_scales and not format.row_block:
             raise ValueError(
                 f"layout has swizzled_scales, for {format}; expected mxfp8, nvfp4, mxfp4 or mxint4"
@@ -259,6 +259,25 @@ class Weight:
             raise ValueError(
                 f"gate_order is {layout.gate_order}; fp8_block takes gate_up or up_gate"
             )
+
+
+def stack_experts(
+    convert: Callable[[int], Sequence[Tensor | None]], experts: int
+) -> list[Tensor | None]:
+    """Stacks each of the tensors that `convert` gives per expert, holding one expert at a time."""
+    stacks: list[Tensor | None] = []
+    for expert in range(experts):
+        parts = convert(expert)
+        if expert == 0:
+            stacks = [None if p is None else p.new_empty((experts, *p.shape)) for p in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            if stack is not None and part is not None:
+                stack[expert] = part.detach()
+    return stacks
+
+
+def _data_layout(layout: Layout) -> Layout:
+    return replace(layout, swizzled_scales=False)
 
 
 def _store(

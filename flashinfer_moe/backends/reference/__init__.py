@@ -1,0 +1,24 @@
+"""The layer in plain PyTorch: the CPU backend and, called directly on any device, the test oracle.
+
+It rounds where the kernels round and keeps FP64 in between. So its result depends neither on the
+order of a sum, which a BLAS picks by batch size, nor on torch's TF32 and autocast settings.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from flashinfer_moe.backends.reference.layer import run
+from flashinfer_moe.backends.reference.routing import route
+from flashinfer_moe.model import ExpertSet, Routing
+
+__all__ = ["route", "run", "warmup", "workspace_size"]
+
+
+def workspace_size(experts: ExpertSet, slots: int, tokens: int) -> int:
+    """PyTorch allocates all that this backend needs."""
+    return 0
+
+
+def warmup(experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype) -> None:
+    """This backend has nothing to compile."""

@@ -1,0 +1,53 @@
+"""A whole call: route, run each chosen expert on its tokens, and sum."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from flashinfer_moe.backends.reference.expert import gemm_input, run_expert
+from flashinfer_moe.backends.reference.routing import resolve
+from flashinfer_moe.model import Call, ExpertSet, Unfinalized
+
+_EMPTY = -1
+
+
+@torch.no_grad()
+def run(call: Call) -> Tensor | Unfinalized:
+    experts = call.experts
+    weights, ids = resolve(call.choice)
+    local_ids = _local_ids(experts, ids.long())
+    x = gemm_input(call.tokens, experts.w13)
+
+    rows = x.new_zeros((*ids.shape, experts.hidden_size), dtype=call.out_dtype)
+    for expert in local_ids[local_ids != _EMPTY].unique().tolist():
+        token, slot = (local_ids == expert).nonzero(as_tuple=True)
+        inputs = x[token] * weights[token, slot, None] if call.scales_on_input else x[token]
+        rows[token, slot] = run_expert(experts, expert, inputs).to(call.out_dtype)
+
+    empty = local_ids == _EMPTY
+    if not call.finalize:
+        positions = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view_as(ids)
+        return Unfinalized(rows.flatten(0, 1), weights, positions.masked_fill(empty, _EMPTY))
+    if call.scales_on_input:
+        weights = torch.ones_like(weights)
+    total = _weighted_sum(rows, weights.float().masked_fill(empty, 0))
+    return total.to(call.out_dtype) if call.out is None else call.out.copy_(total)
+
+
+def _local_ids(experts: ExpertSet, ids: Tensor) -> Tensor:
+    table = experts.expert_map
+    if table is None:
+        local = ids - experts.first_expert
+    else:
+        listed = ids.clamp(0, len(table) - 1)
+        local = table[listed].masked_fill(listed != ids, _EMPTY)
+    return local.masked_fill((local < 0) | (local >= experts.num_experts), _EMPTY)
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """In FP32 and in slot order."""
+    total = torch.zeros_like(rows[:, 0], dtype=torch.float32)
+    for slot in range(rows.shape[1]):
+        total += weights[:, slot, None] * rows[:, slot].float()
+    return total

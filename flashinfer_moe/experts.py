@@ -1,0 +1,162 @@
+"""The experts of a layer, and the ways to convert them."""
+
+from __future__ import annotations
+
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from flashinfer_moe.model import (
+    Activation,
+    ActivationKind,
+    ExpertSet,
+    FoldedScales,
+    Format,
+    Layout,
+    Weight,
+    checks,
+)
+from flashinfer_moe.model.quantize import Quantized, quantize_matrix
+from flashinfer_moe.model.weight import stack_experts
+
+
+class Experts(ExpertSet):
+    """The experts held on one device. Their tensors are read where they lie, never copied.
+
+    Args:
+        w13: [E, 2I, H] with the gate rows first, or [E, I, H] if the activation is not gated.
+        w2: [E, H, I], in the same format.
+        activation: an `Activation`, or the name of one that needs no parameters.
+        b13: [E, 2I] or [E, I], added before the activation.
+        b2: [E, H], added before the routing weight is applied.
+        first_expert: the global id of the first expert here, under expert parallelism.
+        expert_map: int32, the local index of each global id or -1; in place of `first_expert`.
+        folded: for the FlashInfer calls only.
+    """
+
+    def __init__(
+        self,
+        w13: Tensor | Weight,
+        w2: Tensor | Weight,
+        activation: Activation | ActivationKind | str = "swiglu",
+        b13: Tensor | None = None,
+        b2: Tensor | None = None,
+        first_expert: int = 0,
+        expert_map: Tensor | None = None,
+        folded: FoldedScales | None = None,
+    ) -> None:
+        if not isinstance(activation, Activation):
+            activation = Activation(activation)
+        weights = _as_weight("w13", w13), _as_weight("w2", w2)
+        super().__init__(*weights, activation, b13, b2, first_expert, expert_map, folded)
+
+    def quantize(
+        self,
+        format: Format | str,
+        *,
+        input_scales: tuple[Tensor | float, Tensor | float] | None = None,
+    ) -> Experts:
+        """New experts in `format`, rounded to nearest and repacked. Gate and up share no scale.
+
+        The intermediate size is padded with zeros to a multiple of 16 for FP8 with FP32 scales,
+        and of 32 for the other quantised formats.
+
+        Args:
+            format: any format, so "bf16" dequantises.
+            input_scales: static scales of the two GEMMs' inputs, for fp8_tensor and fp8_channel:
+                the largest magnitude expected / 448. The second may be given per expert.
+        """
+        format = checks.as_member("format", format, Format)
+        if self.folded is not None:
+            raise ValueError("folded scales belong to their weights, which cannot be requantised")
+        if format.row_block and self.hidden_size % format.row_block:
+            raise ValueError(
+                f"the hidden size is {self.hidden_size}; "
+                f"{format} needs a multiple of {format.row_block}"
+            )
+        first, second = self._input_scales(format, input_scales)
+        multiple = 32 if format.row_block else 16 if format.quantized else 1
+        padding = -self.intermediate_size % multiple
+        halves = 2 if self.activation.gated else 1
+        b13, b2 = self._biases(Layout(), Layout())
+        if b13 is not None:
+            b13 = F.pad(b13.unflatten(1, (halves, -1)), (0, padding)).flatten(1)
+        w13 = _quantize(self.w13, format, halves, (0, 0, 0, padding), first)
+        w2 = _quantize(self.w2, format, 1, (0, padding), second)
+        return replace(self, w13=w13, w2=w2, b13=b13, b2=b2).repack()
+
+    def repack(self) -> Experts:
+        """The same values in the layout that the kernels read fastest.
+
+        Only what has to move is copied. Drop the old experts to free it.
+        """
+        layout = Layout(swizzled_scales=self.format.row_block > 0)
+        return self.rearrange(layout, layout)
+
+    def rearrange(self, w13: Layout, w2: Layout) -> Experts:
+        """The same values with the weights in these layouts. The biases follow their rows."""
+        b13, b2 = self._biases(w13, w2)
+        return replace(self, w13=self.w13.rearrange(w13), w2=self.w2.rearrange(w2), b13=b13, b2=b2)
+
+    def to(self, device: torch.device | str | int) -> Experts:
+        """The same experts on `device`."""
+        moved: Experts = _move(self, torch.device(device))
+        return moved
+
+    def _biases(self, w13: Layout, w2: Layout) -> tuple[Tensor | None, Tensor | None]:
+        def reorder(bias: Tensor | None, old: Layout, new: Layout) -> Tensor | None:
+            return None if bias is None else new.store_rows(old.logical_rows(bias, 1), 1)
+
+        return reorder(self.b13, self.w13.layout, w13), reorder(self.b2, self.w2.layout, w2)
+
+    def _input_scales(
+        self, format: Format, scales: tuple[Tensor | float, Tensor | float] | None
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        if scales is None:
+            return None, None
+        if format not in (Format.FP8_TENSOR, Format.FP8_CHANNEL):
+            raise ValueError(
+                f"input_scales was given for {format}; only fp8_tensor and fp8_channel take them"
+            )
+        tensors = [torch.as_tensor(s, dtype=torch.float32, device=self.device) for s in scales]
+        if len(tensors) != 2 or not all(((t > 0) & t.isfinite()).all() for t in tensors):
+            raise ValueError(f"input_scales is {scales}; expected two positive, finite scales")
+        return tensors[0], tensors[1]
+
+
+def _as_weight(name: str, weight: Tensor | Weight) -> Weight:
+    if isinstance(weight, Weight):
+        return weight
+    try:
+        return Weight(weight)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+@torch.no_grad()
+def _quantize(
+    weight: Weight,
+    format: Format,
+    halves: int,
+    padding: tuple[int, ...],
+    input_scale: Tensor | None,
+) -> Weight:
+    def convert(expert: int) -> Quantized:
+        values = weight.decode(expert) * weight.row_scales(expert)[:, None]
+        return quantize_matrix(F.pad(values.unflatten(0, (halves, -1)), padding), format)
+
+    data, scale, block_scale = stack_experts(convert, weight.num_experts)
+    assert data is not None
+    return Weight(data, format, scale, block_scale, input_scale, gated=halves == 2)
+
+
+def _move(value: Any, device: torch.device) -> Any:
+    """`value` with every tensor in it, however deep, on `device`."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _move(field, device) for name, field in vars(value).items()})
+    return value
