@@ -18,6 +18,7 @@ from .recipe import GeneratedSource
 from .registry import JitSpecRegistry, JitSpecStatus, jit_spec_registry
 from .settings import cache_dir
 from .spec import JitSpec, build_jit_specs, gen_jit_spec
+from .wheel import build_kernel_wheel
 
 __all__ = [
     "BuildError",
@@ -34,6 +35,7 @@ __all__ = [
     "Module",
     "Progress",
     "build_jit_specs",
+    "build_kernel_wheel",
     "cache_dir",
     "cached_entries",
     "check",

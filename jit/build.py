@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+import struct
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from . import cache, entry, locks, ninja_run
@@ -20,81 +22,90 @@ _MOST_LOCKS_HELD = 512  # Each is an open file, and 1,024 of those is a common l
 _MOST_NAMES_SHOWN = 8
 _NEARLY_FULL_BYTES = 1 << 20
 _SHELL_SIGNAL_BASE = 128
+# Of an ELF64 header: the offsets of its two tables, then the entry size and length of each.
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 
 
 def build(
     recipes: Sequence[Recipe], compiler: Compiler, verbose: bool, progress: Progress | None
 ) -> None:
     """Put every recipe in the cache, sharing the work with other processes that want the same."""
-    report = progress or (lambda done, total: None)
     pending = list(recipes)
-
-    def finish(recipe: Recipe) -> None:
-        pending.remove(recipe)
-        report(len(recipes) - len(pending), len(recipes))
-
-    report(0, len(recipes))
+    if progress:
+        progress(0, len(recipes))
     with cache.explaining_full_disk():
-        root = cache.writable_root()
+        builder = _Builder(cache.writable_root(), compiler, verbose, announce=progress is None)
         while pending:
-            with ExitStack() as held:
-                ours = []
-                for recipe in _claim(pending, root, compiler, held):
-                    if cache.find(recipe, compiler.identity):  # Another process got there first.
-                        finish(recipe)
-                    else:
-                        ours.append(recipe)
-                if ours and not progress:
-                    say(f"compiling {_names(ours)} with {compiler.identity}")
-                if ours:
-                    _compile(ours, root, compiler, verbose, finish)
+            with closing(builder.build_unclaimed(list(pending))) as finished:
+                for recipe in finished:
+                    pending.remove(recipe)
+                    if progress:
+                        progress(len(recipes) - len(pending), len(recipes))
 
 
-def _claim(
-    recipes: Sequence[Recipe], root: Path, compiler: Compiler, held: ExitStack
-) -> list[Recipe]:
-    """Lock the recipes that nobody is building. Waits only while holding none: no deadlock."""
-    claimed = []
-    for recipe in recipes[:_MOST_LOCKS_HELD]:
-        if locks.claim(cache.lock_path(root, recipe, compiler.identity), held):
-            claimed.append(recipe)
-    if claimed:
-        return claimed
-    lock = cache.lock_path(root, recipes[0], compiler.identity)
-    say(f"waiting for another process to compile {recipes[0].name} (it holds {lock})")
-    if locks.claim(lock, held, wait=True):
-        return [recipes[0]]
-    say(f"gave up waiting after {locks.PATIENCE_SECONDS} s")
-    return list(recipes)
+@dataclass(frozen=True)
+class _Builder:
+    root: Path
+    compiler: Compiler
+    verbose: bool
+    announce: bool
 
+    def build_unclaimed(self, recipes: Sequence[Recipe]) -> Generator[Recipe, None, None]:
+        """Build those that no other process is building, and yield each once it is cached."""
+        with locks.Locks() as held:
+            missing = []
+            for recipe in self._claim(recipes, held):
+                if cache.find(recipe, self.compiler.identity):  # Another process got there first.
+                    held.release(self._lock_path(recipe))
+                    yield recipe
+                else:
+                    missing.append(recipe)
+            if missing:
+                yield from self._compile(missing, held)
 
-def _compile(
-    recipes: Sequence[Recipe],
-    root: Path,
-    compiler: Compiler,
-    verbose: bool,
-    finish: Callable[[Recipe], None],
-) -> None:
-    """One ninja run. Each entry is published as it ends, so an interrupted run keeps its work."""
-    jobs = {f"{recipe.name}.{recipe.digest}": recipe for recipe in recipes}
-    with cache.build_folder(root) as folder, _blaming_full_disk(folder):
-        for job, recipe in jobs.items():
-            recipe.write_files(folder / job / SOURCE_FOLDER)
-        commands = {job: compiler.commands(recipe) for job, recipe in jobs.items()}
-        with closing(ninja_run.run(folder, commands)) as endings:
-            for job, status in endings:
-                recipe, log = jobs[job], _read_log(folder / job)
-                if status:
-                    raise BuildError(_failure(recipe, compiler, status, log))
-                if verbose:
-                    say(f"compiled {recipe.name}:\n{log}")
-                path = cache.entry_path(root, recipe, compiler.identity)
-                cubin = (folder / job / CUBIN).read_bytes()
-                built = entry.Entry(
-                    path, cubin, recipe.digest, compiler.identity, compiler.cuda_major, log
-                )
-                entry.write(built, draft=folder / job / path.name)
-                finish(recipe)
+    def _claim(self, recipes: Sequence[Recipe], held: locks.Locks) -> Sequence[Recipe]:
+        """Lock at least one recipe. Waits only while holding no lock, which rules out deadlock."""
+        candidates = recipes[:_MOST_LOCKS_HELD]
+        if claimed := [recipe for recipe in candidates if held.claim(self._lock_path(recipe))]:
+            return claimed
+        lock = self._lock_path(recipes[0])
+        say(f"waiting for another process to compile {recipes[0].name} (it holds {lock})")
+        if held.claim(lock, wait=True):
+            return recipes[:1]
+        say(f"gave up waiting after {locks.PATIENCE_SECONDS} s")
+        return recipes
+
+    def _compile(self, recipes: Sequence[Recipe], held: locks.Locks) -> Iterator[Recipe]:
+        """One ninja run. Entries are published one by one, so an interrupted run keeps its work."""
+        if self.announce:
+            say(f"compiling {_names(recipes)} with {self.compiler.identity}")
+        jobs = {f"{recipe.name}.{recipe.digest}": recipe for recipe in recipes}
+        commands = {job: self.compiler.commands(recipe) for job, recipe in jobs.items()}
+        with cache.build_folder(self.root) as folder, _blaming_full_disk(folder):
+            for job, recipe in jobs.items():
+                recipe.write_files(folder / job / SOURCE_FOLDER)
+            with closing(ninja_run.run(folder, commands)) as endings:
+                for job, status in endings:
+                    self._publish(jobs[job], folder / job, status)
+                    held.release(self._lock_path(jobs[job]))
+                    shutil.rmtree(folder / job, ignore_errors=True)
+                    yield jobs[job]
+
+    def _publish(self, recipe: Recipe, folder: Path, status: int) -> None:
+        compiler, log = self.compiler, _read_log(folder)
+        if status:
+            raise BuildError(_failure(recipe, compiler, status, log))
+        if self.verbose:
+            say(f"compiled {recipe.name}:\n{log}")
+        path = cache.entry_path(self.root, recipe, compiler.identity)
+        cubin = (folder / CUBIN).read_bytes()
+        if not _is_whole(cubin):
+            raise BuildError(f"{compiler.identity} wrote only part of {recipe.name}'s cubin")
+        built = entry.Entry(path, cubin, recipe.digest, compiler.identity, compiler.cuda_major, log)
+        entry.write(built, draft=folder / path.name)
+
+    def _lock_path(self, recipe: Recipe) -> Path:
+        return cache.lock_path(self.root, recipe, self.compiler.identity)
 
 
 @contextmanager
@@ -106,6 +117,14 @@ def _blaming_full_disk(folder: Path) -> Iterator[None]:
         if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
         raise
+
+
+def _is_whole(cubin: bytes) -> bool:
+    """ptxas reports success when the disk fills up under it. The ELF tables are written last."""
+    if len(cubin) < _ELF_TABLES.size:
+        return False
+    segments_at, sections_at, segment, segments, section, sections = _ELF_TABLES.unpack_from(cubin)
+    return len(cubin) >= max(segments_at + segment * segments, sections_at + section * sections)
 
 
 def _read_log(folder: Path) -> str:

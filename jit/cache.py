@@ -8,7 +8,6 @@ builds/   a private folder for each running build
 import atexit
 import contextlib
 import errno
-import glob
 import os
 import shutil
 import tempfile
@@ -43,14 +42,14 @@ def find(recipe: Recipe, compiler: str | None) -> Entry | None:
     roots = [cache, _stand_ins[cache]] if cache in _stand_ins else [cache]
     if compiler:
         return entry.first_usable((entry_path(root, recipe, compiler) for root in roots), recipe)
-    pattern = entry_path(Path(glob.escape(str(cache))), recipe, "*")
-    return entry.first_usable(map(Path, sorted(glob.glob(str(pattern)), reverse=True)), recipe)
+    paths = (path for path in cached_entries() if f".{recipe.digest}." in path.name)
+    return entry.first_usable(paths, recipe)
 
 
 def cached_entries() -> list[Path]:
     """The files in the cache that are our entries."""
-    paths = settings.cache_dir().glob("cubins/*.cubin")
-    return sorted(path for path in paths if entry.FILE_NAME.fullmatch(path.name))
+    paths = _children(settings.cache_dir() / "cubins")
+    return [path for path in paths if entry.FILE_NAME.fullmatch(path.name)]
 
 
 def clear_cache_dir() -> int:
@@ -116,7 +115,15 @@ def _prepare(root: Path, private: bool) -> Path:
 
 def _sweep_abandoned_builds(root: Path) -> None:
     """Only age shows that a build was killed: its process may be on another machine."""
-    for folder in root.glob(f"builds/{_BUILD_PREFIX}*"):
+    for folder in _children(root / "builds"):
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            age = time.time() - folder.stat().st_mtime
+            if folder.name.startswith(_BUILD_PREFIX) and age > _ABANDONED_AFTER_SECONDS:
                 shutil.rmtree(folder)
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []

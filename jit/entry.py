@@ -16,7 +16,7 @@ from pathlib import Path
 from . import driver
 from .recipe import Recipe
 
-FILE_NAME = re.compile(r"(?P<name>[\w-]+)\.(?P<digest>[0-9a-f]{24})\.(?P<compiler>.+)\.cubin")
+FILE_NAME = re.compile(r"[\w-]+\.[0-9a-f]{24}\.nv(rtc|cc)-.+\.cubin")
 _LENGTH_BYTES = 4
 _CHECKSUM_BYTES = 32
 

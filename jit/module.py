@@ -65,7 +65,7 @@ class Module:
         self._lock = threading.Lock()
 
     def kernel(self, name: str, device_index: int, shared_bytes: int = 0) -> Kernel:
-        """Load the `extern "C"` kernel `name`, to be launched with that much dynamic shared memory."""
+        """Load an `extern "C"` kernel, to be launched with that much dynamic shared memory."""
         context = driver.primary_context(device_index)
         try:
             with self._lock, driver.current(context):

@@ -40,7 +40,7 @@ def run(
     text = _RULE
     for name, commands in jobs.items():
         steps = " && ".join(map(shlex.join, commands)).replace("$", "$$")
-        text += f"build {name}/{LOG}: job\n  folder = {name}\n  steps = {steps}\n"
+        text += f"build {name}.done: job\n  folder = {name}\n  steps = {steps}\n"
     (folder / "build.ninja").write_bytes(os.fsencode(text))
 
     other_output = []

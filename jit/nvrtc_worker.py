@@ -7,19 +7,18 @@ itself, because `cuda.bindings.nvrtc` always takes the newest that is installed.
 import ctypes
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 FIRST_VERSION_WITH_CACHE = (12, 9)
 
 
-def load(path: str) -> ctypes.CDLL:
+def load(path: Path) -> ctypes.CDLL:
     """Open NVRTC, after the builtins beside it: it looks for those on the loader's path only."""
-    folder, name = os.path.split(path)
-    major = name.partition(".so.")[2].partition(".")[0]
-    for other in os.listdir(folder):
-        if other.startswith(f"libnvrtc-builtins.so.{major}."):
-            ctypes.CDLL(os.path.join(folder, other))
-    return ctypes.CDLL(path)
+    major = path.name.partition(".so.")[2].partition(".")[0]
+    for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*"):
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(path))
 
 
 def version(nvrtc: ctypes.CDLL) -> tuple[int, int]:
@@ -39,15 +38,14 @@ def fetch(nvrtc: ctypes.CDLL, program: Any, what: str) -> bytes:
 
 
 def main(library: str, source: str, output: str, *flags: str) -> None:
-    nvrtc = load(library)
+    nvrtc = load(Path(library))
     print("NVRTC {}.{}".format(*version(nvrtc)), flush=True)
     if version(nvrtc) >= FIRST_VERSION_WITH_CACHE:
         # That cache starts the driver, writes to the home folder and skips the ptxas report.
         flags = (*flags, "--no-cache")
 
-    program = ctypes.c_void_p()
-    with open(source, "rb") as file:
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), file.read(), source.encode(), 0, None, None)
+    program, text = ctypes.c_void_p(), Path(source).read_bytes()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, os.fsencode(source), 0, None, None)
     options = (ctypes.c_char_p * len(flags))(*map(os.fsencode, flags))
     status = nvrtc.nvrtcCompileProgram(program, len(flags), options)
     sys.stdout.buffer.write(fetch(nvrtc, program, "ProgramLog"))
@@ -55,8 +53,7 @@ def main(library: str, source: str, output: str, *flags: str) -> None:
     if status:
         nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
         sys.exit(nvrtc.nvrtcGetErrorString(status).decode())
-    with open(output, "wb") as result:
-        result.write(fetch(nvrtc, program, "PTX" if output.endswith(".ptx") else "CUBIN"))
+    Path(output).write_bytes(fetch(nvrtc, program, "PTX" if output.endswith(".ptx") else "CUBIN"))
 
 
 if __name__ == "__main__":

@@ -15,13 +15,15 @@ def _switch(name: str) -> bool:
 def cache_dir() -> Path:
     """Where compiled kernels are kept. The folder may not exist yet."""
     if chosen := _variable("FLASHINFER_MOE_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    if base := _variable("FLASHINFER_WORKSPACE_BASE"):
-        return Path(os.path.expanduser(base), ".cache", "flashinfer_moe").absolute()
-    caches = os.path.expanduser(_variable("XDG_CACHE_HOME") or "~/.cache")
-    if not os.path.isabs(caches):  # A user id without a home, as containers hand out.
-        caches = os.devnull
-    return Path(caches, "flashinfer_moe")
+        folder = Path(chosen)
+    elif base := _variable("FLASHINFER_WORKSPACE_BASE"):
+        folder = Path(base, ".cache", "flashinfer_moe")
+    else:
+        folder = Path(_variable("XDG_CACHE_HOME") or "~/.cache", "flashinfer_moe")
+    try:
+        return folder.expanduser().absolute()
+    except RuntimeError:  # A user id without a home, as containers hand out, can cache nothing.
+        return Path(os.devnull, "flashinfer_moe")
 
 
 def cache_is_private() -> bool:
@@ -39,8 +41,8 @@ def compiler() -> str:
 
 
 def cuda_homes() -> list[Path]:
-    """Folders that may hold a CUDA toolkit, the most deliberate choice first."""
-    homes = [*map(_variable, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")), "/usr/local/cuda"]
+    """The folders that the user has said may hold a CUDA toolkit."""
+    homes = map(_variable, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"))
     return [Path(home) for home in homes if home]
 
 

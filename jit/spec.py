@@ -181,17 +181,18 @@ def build_jit_specs(
     With `skip_prebuilt`, those in the kernel wheel are left out as well. `progress(done, total)`
     takes the place of the message on stderr, and is not called when nothing is missing.
     """
-    missing = [
-        spec
-        for spec in {(spec.name, spec.recipe.digest): spec for spec in specs}.values()
-        if not (skip_prebuilt and spec.is_aot) and not spec.find_cached()
-    ]
+    missing = [spec for spec in distinct(specs) if not (skip_prebuilt and spec.is_aot)]
+    missing = [spec for spec in missing if not spec.find_cached()]
     if not missing:
         return
     if settings.jit_disabled():
         raise MissingJITCacheError(_how_to_build(missing), missing[0])
     recipes = [spec.recipe for spec in missing]
     build(recipes, find_compiler(), verbose or settings.verbose(), progress)
+
+
+def distinct(specs: Iterable[JitSpec]) -> list[JitSpec]:
+    return list({(spec.name, spec.recipe.digest): spec for spec in specs}.values())
 
 
 def _how_to_build(missing: Sequence[JitSpec]) -> str:

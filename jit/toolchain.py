@@ -20,6 +20,7 @@ _NVRTC_WHEELS = {
     12: ("nvidia_cuda_nvrtc_cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
 }
 _PTXAS_WHEEL = ("nvidia_cuda_nvcc_cu12", "nvidia/cuda_nvcc/bin/ptxas")
+_SYSTEM_TOOLKIT = Path("/usr/local/cuda")
 _CHOICES = "auto, nvrtc13, nvrtc12, cu13, cu12, nvcc, or the path of an nvcc or a libnvrtc.so"
 
 
@@ -29,7 +30,7 @@ def find_compiler() -> Compiler:
     if not driver.can_load(compiler.cuda_major):
         raise CompilerNotFoundError(
             f"FLASHINFER_MOE_COMPILER names {compiler.identity}, whose kernels this driver is too "
-            f"old to load. Unset it and run {_install_command()}, or update the driver."
+            f"old to load. {_install(_newest_major())} and unset it, or update the driver."
         )
     return compiler
 
@@ -37,40 +38,38 @@ def find_compiler() -> Compiler:
 @functools.cache
 def _find(choice: str) -> Compiler:
     compiler: Compiler | None
-    fix = _install_command(12 if choice.endswith("12") else 13 if choice.endswith("13") else None)
     match choice:
         case "auto":
-            compiler = next(_default_candidates(), None)
+            compiler, fix = next(_default_candidates(), None), _install(_newest_major())
         case "nvrtc13" | "cu13":
-            compiler = _nvrtc(13)
+            compiler, fix = _nvrtc(13), _install(13)
         case "nvrtc12":
-            compiler = _nvrtc(12)
+            compiler, fix = _nvrtc(12), _install(12)
         case "cu12":
-            compiler = _nvrtc12_with_ptxas()
+            compiler, fix = _nvrtc12_with_ptxas(), _install(12)
         case "nvcc":
-            folders = [
-                *(str(home / "bin") for home in settings.cuda_homes()[:-1]),
-                *os.get_exec_path(),
-            ]
-            found = shutil.which("nvcc", path=os.pathsep.join([*folders, "/usr/local/cuda/bin"]))
-            compiler = _nvcc(Path(found)) if found else None
-            fix = "a CUDA toolkit's installer, and set CUDA_HOME"
-        case _ if os.path.isfile(choice):
-            path = Path(choice).absolute()
-            return _nvrtc_at(path) if path.name.startswith("libnvrtc") else _nvcc(path)
+            compiler, fix = _nvcc(), "Install a CUDA toolkit, and set CUDA_HOME to it"
         case _:
-            raise CompilerNotFoundError(
-                f"FLASHINFER_MOE_COMPILER must be {_CHOICES}; got {choice!r}"
-            )
+            return _compiler_at(choice)
     if compiler is None:
-        wanted = "NVRTC that suits the driver" if choice == "auto" else choice
-        raise CompilerNotFoundError(f"found no {wanted} to compile kernels with. Run {fix}.")
+        wanted = "NVRTC that suits the driver" if choice == "auto" else f"{choice} compiler"
+        raise CompilerNotFoundError(f"found no {wanted} to build kernels with. {fix}.")
     return compiler
 
 
-def _install_command(major: int | None = None) -> str:
-    major = major or (13 if driver.can_load(13) else 12)
-    return f"`pip install 'flashinfer-moe[cu{major}]'`"
+def _compiler_at(choice: str) -> Compiler:
+    path = Path(choice).absolute()
+    if not _readable(path):
+        raise CompilerNotFoundError(f"FLASHINFER_MOE_COMPILER must be {_CHOICES}; got {choice!r}")
+    return _nvrtc_at(path) if path.name.startswith("libnvrtc") else _nvcc_at(path)
+
+
+def _install(major: int) -> str:
+    return f"Run `pip install 'flashinfer-moe[cu{major}]'`"
+
+
+def _newest_major() -> int:
+    return 13 if driver.can_load(13) else 12
 
 
 def _default_candidates() -> Iterator[Compiler]:
@@ -82,11 +81,12 @@ def _default_candidates() -> Iterator[Compiler]:
 def _nvrtc(major: int) -> Nvrtc | None:
     if wheel := _in_wheel(*_NVRTC_WHEELS[major]):
         return Nvrtc(*wheel)
-    folders = [home / lib for home in settings.cuda_homes() for lib in ("lib64", "lib")]
+    homes = [*settings.cuda_homes(), _SYSTEM_TOOLKIT]
+    folders = [home / lib for home in homes for lib in ("lib64", "lib")]
     folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     folders += Path("/usr/lib").glob("*-linux-gnu")
     libraries = (folder.absolute() / f"libnvrtc.so.{major}" for folder in folders)
-    return next(map(_nvrtc_at, filter(os.path.isfile, libraries)), None)
+    return next(map(_nvrtc_at, filter(_readable, libraries)), None)
 
 
 def _nvrtc_at(library: Path) -> Nvrtc:
@@ -113,13 +113,25 @@ def _release(version: str) -> list[int]:
 def _in_wheel(distribution: str, file: str) -> tuple[Path, str] | None:
     """A file of an installed wheel, and that wheel's version."""
     for site in map(Path, sys.path):
-        if os.path.isfile(site / file):
+        if _readable(site / file):
             for record in site.glob(f"{distribution}-*.dist-info"):
                 return (site / file).absolute(), record.stem.removeprefix(f"{distribution}-")
     return None
 
 
-def _nvcc(path: Path) -> Nvcc:
+def _readable(path: Path) -> bool:
+    """Unlike `Path.exists`, this does not raise in a folder that is closed to the user."""
+    return os.access(path, os.R_OK)
+
+
+def _nvcc() -> Nvcc | None:
+    named = [home / "bin" for home in settings.cuda_homes()]
+    folders = map(str, [*named, *os.get_exec_path(), _SYSTEM_TOOLKIT / "bin"])
+    found = shutil.which("nvcc", path=os.pathsep.join(folders))
+    return _nvcc_at(Path(found).absolute()) if found else None
+
+
+def _nvcc_at(path: Path) -> Nvcc:
     try:
         banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
     except OSError as error:
