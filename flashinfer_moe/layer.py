@@ -1,0 +1,193 @@
+"""A whole MoE block as a torch module: router, routed experts and shared expert."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flashinfer_moe import ops
+from flashinfer_moe.checkpoints import Checkpoint, LayerReader
+from flashinfer_moe.experts import Experts
+from flashinfer_moe.model import Routing, checks, plain_format
+
+
+class MoELayer(nn.Module):
+    """Maps [..., hidden] to [..., hidden]. For inference only.
+
+    Args:
+        router: gives a logit for each expert. It is evaluated in FP32 whatever its dtype,
+            because 16-bit logits tie and then choose other experts.
+        experts: the routed experts. Assign to the attribute to quantise or repack them.
+        routing: how logits become a choice.
+        shared_expert: a single expert, of any size, that every token visits.
+        shared_gate: gives one logit, whose sigmoid weights the shared expert.
+        latent: projections into and out of routed experts that are narrower than the layer.
+    """
+
+    def __init__(
+        self,
+        router: nn.Linear,
+        experts: Experts,
+        routing: Routing,
+        *,
+        shared_expert: Experts | None = None,
+        shared_gate: nn.Linear | None = None,
+        latent: tuple[nn.Linear, nn.Linear] | None = None,
+    ) -> None:
+        super().__init__()
+        checks.check_type("router", router, nn.Linear)
+        checks.check_type("experts", experts, Experts)
+        checks.check_type("routing", routing, Routing)
+        if shared_expert is not None and shared_expert.num_experts != 1:
+            raise ValueError(f"shared_expert holds {shared_expert.num_experts} experts; expected 1")
+        if shared_expert is None and shared_gate is not None:
+            raise ValueError("shared_gate was given, but there is no shared_expert to weight")
+        self.router = router
+        self.experts = experts
+        self.routing = routing
+        self.shared_expert = shared_expert
+        self.shared_gate = shared_gate
+        self.to_latent, self.from_latent = latent or (None, None)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        checkpoint: str | os.PathLike[str],
+        layer: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> MoELayer:
+        """Load one layer of an unquantised safetensors checkpoint, and read nothing else.
+
+        Args:
+            checkpoint: a folder, or the name of a model on the Hugging Face hub.
+            layer: its index in the model; by default, the first that has experts.
+            device: by default, torch's default device.
+            dtype: of the experts; by default, the checkpoint's.
+        """
+        reader = LayerReader(Checkpoint(checkpoint), layer, device, dtype)
+        loaded = cls(
+            reader.router(),
+            reader.experts(),
+            reader.routing(),
+            shared_expert=reader.shared_expert(),
+            shared_gate=reader.shared_gate(),
+            latent=reader.latent_projections(),
+        )
+        reader.check_all_read()
+        return loaded
+
+    @property
+    def hidden_size(self) -> int:
+        return self.router.in_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.check_tensor("x", x, checks.FLOATS, self.experts.device)
+        if x.ndim == 0 or x.shape[-1] != self.hidden_size:
+            raise checks.shape_error("x", x, f"[..., {self.hidden_size}]")
+        tokens = x.reshape(-1, self.hidden_size).contiguous()
+        y = self._routed(tokens)
+        if self.shared_expert is not None:
+            y += self._shared(tokens, self.shared_expert)
+        return y.view(x.shape)
+
+    def warmup(self, max_tokens: int, dtype: torch.dtype | None = None) -> None:
+        """Compile all that calls of up to `max_tokens` tokens need, as before a graph capture."""
+        ops.warmup(self.experts, self.routing, max_tokens, dtype)
+        if self.shared_expert is not None:
+            ops.warmup(self.shared_expert, Routing(top_k=1), max_tokens, dtype)
+
+    def extra_repr(self) -> str:
+        experts, shared = self.experts, self.shared_expert
+        return (
+            f"experts={experts.num_experts}, top_k={self.routing.top_k}, "
+            f"intermediate={experts.intermediate_size}, "
+            f"shared_intermediate={shared.intermediate_size if shared else 0}, "
+            f"activation={experts.activation.kind}, format={experts.format}"
+        )
+
+    def _routed(self, tokens: Tensor) -> Tensor:
+        logits = _fp32_linear(self.router, tokens)
+        if self.to_latent is not None:
+            tokens = self.to_latent(tokens)
+        y: Tensor = ops.moe(tokens, logits, self.experts, self.routing)
+        if self.from_latent is not None:
+            y = self.from_latent(y)
+        return y
+
+    def _shared(self, tokens: Tensor, expert: Experts) -> Tensor:
+        ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int32)
+        gate = self.shared_gate
+        weights = None if gate is None else _fp32_linear(gate, tokens).sigmoid()
+        y: Tensor = ops.routed_moe(tokens, weights, ids, expert)
+        return y
+
+    # Experts and Routing are immutable and hold their own tensors. The three overrides below
+    # let `.to()` and the state dict reach those, without casting scales or quantised weights.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoELayer:
+        self.experts = _converted(self.experts, fn)
+        if self.shared_expert is not None:
+            self.shared_expert = _converted(self.shared_expert, fn)
+        if self.routing.bias is not None:
+            self.routing = replace(self.routing, bias=self.routing.bias.to(self.experts.device))
+        super()._apply(fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(self._held_tensors(prefix))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for key, tensor in self._held_tensors(prefix):
+            saved = state_dict.pop(key, None)
+            if saved is None:
+                missing_keys.append(key)
+            elif saved.shape != tensor.shape:
+                error_msgs.append(str(checks.shape_error(key, saved, list(tensor.shape))))
+            else:
+                tensor.copy_(saved)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _held_tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        for name in ("experts", "shared_expert", "routing"):
+            yield from _named_tensors(prefix + name, getattr(self, name))
+
+
+def _fp32_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    bias = None if linear.bias is None else linear.bias.float()
+    with torch.autocast(x.device.type, enabled=False):
+        return nn.functional.linear(x.float(), linear.weight.float(), bias)
+
+
+def _converted(experts: Experts, convert: Callable[[Tensor], Tensor]) -> Experts:
+    """The experts on the device, and unless quantised in the dtype, that `convert` gives."""
+    probe = convert(experts.w13.data.new_empty(0))
+    experts = experts.to(probe.device)
+    if experts.format.quantized or probe.dtype == experts.format.dtype:
+        return experts
+    return experts.quantize(plain_format(probe.dtype))
+
+
+def _named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _named_tensors(f"{name}.{field.name}", getattr(value, field.name))

@@ -1,0 +1,138 @@
+import json
+
+import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from flashinfer_moe import Format, Routing
+from flashinfer_moe.checkpoints import (
+    CheckpointError,
+    ModelDescription,
+    Quantization,
+    describe_model,
+)
+
+QWEN = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "torch_dtype": "float16",
+}
+DESCRIBED = ModelDescription(2048, 768, 128, Routing(8), dtype=Format.FP16, family="qwen3_moe")
+
+
+@pytest.fixture
+def describe(tmp_path):
+    def write_and_describe(config, encoding="utf-8"):
+        (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
+        return describe_model(str(tmp_path))
+
+    return write_and_describe
+
+
+def compressed(weights, inputs=None, **more):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **more}
+
+
+FP8 = {"type": "float", "num_bits": 8, "group_size": None}
+FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_encodings(describe, encoding):
+    assert describe(QWEN, encoding) == DESCRIBED
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "wrapper", "torch_dtype": "float16", "text_config": QWEN | {"dtype": None}},
+        QWEN | {"num_experts": None, "num_local_experts": 128},
+        QWEN | {"hidden_size": 2048.0, "quantization_config": None},
+        QWEN | {"torch_dtype": None, "dtype": "float16"},
+    ],
+)
+def test_other_spellings(describe, config):
+    assert describe(config) == DESCRIBED
+
+
+def test_a_config_file_may_have_any_name(tmp_path):
+    path = tmp_path / "qwen.json"
+    path.write_text(json.dumps(QWEN))
+    assert describe_model(str(path)) == DESCRIBED
+
+
+def test_a_family_fills_in_what_its_config_leaves_out(describe):
+    model = describe(QWEN | {"model_type": "deepseek_v3"})
+    assert model.routing == Routing(8, "sigmoid", groups=8, top_groups=4, scale=2.5)
+    assert model.shared_intermediate == 768
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama4"}, "model_type must be one of .*mixtral.*got 'llama4'"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "2048"}, "hidden_size must be an integer .* got '2048'"),
+        ({"num_experts": 0}, "num_experts must be an integer of at least 1, got 0"),
+        ({"num_experts": 4}, "num_experts_per_tok is 8, but there are only 4"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob must be true or false"),
+        ({"hidden_act": "mish"}, "hidden_act must be one of silu.*got 'mish'"),
+        ({"n_group": 3}, "n_group is 3"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method .*got 'gptq'"),
+        ({"quantization_config": compressed(FP4 | {"num_bits": 2})}, r"got \('float', 2, 16\)"),
+    ],
+)
+def test_a_bad_key_is_named(describe, changes, message):
+    with pytest.raises(CheckpointError, match=message):
+        describe(QWEN | changes)
+
+
+@pytest.mark.parametrize("text", ["", '{"hidden_size": 20', "[]"])
+def test_a_broken_config_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(CheckpointError, match=r"config\.json .*JSON"):
+        describe_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["", "qwen", "./absent", "/absent/folder", "a/b/c"])
+def test_a_name_that_is_nothing_lists_the_built_in_models(name):
+    with pytest.raises(CheckpointError, match=r"not a folder.*qwen3-30b-a3b"):
+        describe_model(name)
+
+
+def test_an_unreachable_hub_is_reported_as_such(monkeypatch):
+    def download(repository, file):
+        raise LocalEntryNotFoundError("no connection")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(CheckpointError, match=r"owner/model .*config\.json: no connection"):
+        describe_model("owner/model")
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [Format.FP8_BLOCK]),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, [Format.FP8_TENSOR, True]),
+        ({"quant_method": "mxfp4"}, [Format.MXFP4]),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, [Format.FP8_TENSOR, True]),
+        (compressed(FP8 | {"strategy": "tensor"}, {"dynamic": False}), [Format.FP8_TENSOR, True]),
+        (compressed(FP8 | {"strategy": "channel"}, {"dynamic": True}), [Format.FP8_CHANNEL]),
+        (compressed(FP8 | {"block_structure": [128, 128]}), [Format.FP8_BLOCK]),
+        (compressed({"type": "int", "num_bits": 4, "group_size": 32}), [Format.MXINT4]),
+        (compressed(FP4, {"dynamic": False}, ignore=["re:.*shared_expert_gate"]), [Format.NVFP4]),
+        (compressed(FP4, ignore=["re:.*shared_experts.*"]), [Format.NVFP4, False, True]),
+    ],
+)
+def test_quantization_configs(describe, config, expected):
+    assert describe(QWEN | {"quantization_config": config}).quantization == Quantization(*expected)
+
+
+def test_modelopt_names_its_format_in_a_file_of_its_own(describe, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert describe(QWEN).format is Format.NVFP4

@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import flashinfer_moe as fm
+from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.layers import random_experts
+
+HIDDEN = 256
+
+
+def random_layer(format="bf16"):
+    return fm.MoELayer(
+        nn.Linear(HIDDEN, 8),
+        random_experts(format),
+        fm.Routing(2, "sigmoid", bias=torch.randn(8) / 10, scale=2.5),
+        shared_expert=random_experts(format, experts=1),
+        shared_gate=nn.Linear(HIDDEN, 1),
+    ).requires_grad_(False)
+
+
+def tokens(*shape, device="cpu"):
+    return torch.randn(*shape, HIDDEN).to(device, torch.bfloat16)
+
+
+def test_the_routed_scale_leaves_the_shared_expert_alone(device):
+    layer, x = random_layer(), tokens(6)
+    shared = layer.shared_expert
+    gate, up = (x.float() @ shared.w13.data[0].float().T).chunk(2, dim=1)
+    expected = (nn.functional.silu(gate) * up) @ shared.w2.data[0].float().T
+    expected *= layer.shared_gate(x.float()).sigmoid()
+    expected += fm.moe(x, layer.router(x.float()), layer.experts, layer.routing)
+    assert_close_per_token(layer.to(device)(x.to(device)), expected, 0.01)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3), (1, 2, 3)])
+def test_any_leading_dimensions(shape):
+    layer, x = random_layer(), tokens(*shape)
+    y = layer(x)
+    assert y.shape == x.shape
+    assert torch.equal(y.reshape(-1, HIDDEN), layer(x.reshape(-1, HIDDEN)))
+
+
+def test_strided_input():
+    layer, x = random_layer(), torch.randn(HIDDEN, 5).bfloat16().T
+    assert_same_bits(layer(x), layer(x.contiguous()))
+
+
+def test_a_wrong_width_is_refused_even_where_it_could_be_reshaped():
+    with pytest.raises(ValueError, match=r"x has shape \[4, 128\]; expected \[\.\.\., 256\]"):
+        random_layer()(tokens(2).view(4, 128))
+
+
+def test_a_call_that_needs_gradients_is_refused():
+    with pytest.raises(RuntimeError, match="x requires a gradient"):
+        random_layer()(tokens(2).requires_grad_())
+
+
+def test_a_shared_expert_is_one_expert():
+    with pytest.raises(ValueError, match="shared_expert holds 8 experts"):
+        fm.MoELayer(
+            nn.Linear(HIDDEN, 8), random_experts(), fm.Routing(2), shared_expert=random_experts()
+        )
+
+
+def test_to_moves_every_tensor():
+    state = nn.Sequential(random_layer("nvfp4")).to("meta").state_dict()
+    assert {"0.experts.w13.block_scale", "0.shared_expert.w2.data", "0.routing.bias"} <= set(state)
+    assert all(tensor.is_meta for tensor in state.values())
+
+
+def test_a_cast_converts_plain_weights_but_no_scale_or_selection_bias():
+    layer = random_layer()
+    layer.experts = experts = layer.experts.quantize("fp8_tensor")
+    layer.half()
+    assert layer.shared_expert.format is fm.Format.FP16
+    assert layer.experts.w13.data is experts.w13.data
+    assert layer.experts.w13.scale.dtype == layer.routing.bias.dtype == torch.float32
+    assert layer(tokens(2).half()).dtype == torch.float16
+
+
+def test_the_state_dict_and_a_copy_hold_the_whole_layer():
+    source, target, x = random_layer("nvfp4"), random_layer("nvfp4"), tokens(4)
+    target.load_state_dict(source.state_dict())
+    assert_same_bits(target(x), source(x))
+    assert_same_bits(copy.deepcopy(source)(x), source(x))
+    with pytest.raises(RuntimeError, match=r"Missing key.*experts\.w13\.block_scale"):
+        target.load_state_dict(random_layer().state_dict())
+
+
+def test_compiles_whole_with_a_dynamic_token_count(device):
+    layer = random_layer().to(device)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(tokens(2, 3, device=device))
+    x = tokens(3, 2, device=device)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bits(compiled(x), layer(x))
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_new_tokens():
+    layer, x = random_layer().cuda(), tokens(6, device="cuda")
+    layer.warmup(len(x))
+    layer(x)  # cuBLAS sets itself up in its first call
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    x.copy_(tokens(6))
+    graph.replay()
+    assert_same_bits(y, layer(x))
