@@ -124,7 +124,8 @@ def _is_whole(cubin: bytes) -> bool:
     if len(cubin) < _ELF_TABLES.size:
         return False
     segments_at, sections_at, segment, segments, section, sections = _ELF_TABLES.unpack_from(cubin)
-    return len(cubin) >= max(segments_at + segment * segments, sections_at + section * sections)
+    end: int = max(segments_at + segment * segments, sections_at + section * sections)
+    return len(cubin) >= end
 
 
 def _read_log(folder: Path) -> str:

@@ -1,7 +1,9 @@
 """The three ways from source to cubin, as commands to run in a folder that holds a recipe."""
 
+import os
 import re
 import sys
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +48,7 @@ class Nvrtc(Compiler):
         return [self._run(recipe, CUBIN, f"-arch={recipe.arch}", _REPORT_RESOURCES)]
 
     def _run(self, recipe: Recipe, output: str, *flags: str) -> list[str]:
-        worker = [sys.executable, "-I", "-S", str(_WORKER), str(self.path)]
+        worker = [sys.executable, "-S", str(_WORKER), str(self.path)]
         source = f"{SOURCE_FOLDER}/{recipe.main}"
         options = [f"-I{SOURCE_FOLDER}", "-default-device", *flags, *recipe.flags]
         return [*worker, source, output, *options]
@@ -77,7 +79,10 @@ class NvrtcWithPtxas(Nvrtc):
 class Nvcc(Compiler):
     @property
     def identity(self) -> str:
-        return f"nvcc-{self.version}"
+        # nvcc reads further flags from these variables, and they change its output like any other.
+        hidden = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
+        suffix = f"-{zlib.crc32(ascii(hidden).encode()):08x}" if any(hidden) else ""
+        return f"nvcc-{self.version}{suffix}"
 
     def commands(self, recipe: Recipe) -> list[list[str]]:
         target = f"-gencode=arch={_virtual(recipe.arch)},code={recipe.arch}"

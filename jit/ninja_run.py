@@ -14,7 +14,7 @@ from .errors import BuildError, CompilerNotFoundError
 
 LOG = "log.txt"
 
-_BYTES_PER_JOB = 768 << 20
+_BYTES_PER_JOB = 512 << 20
 _CGROUP_FILES = [  # The limit and the statistics of a container's memory, in cgroup v2 and v1.
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     (

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+# Raise this on changing the format of an entry, or the flags that compilers.py adds.
+_REVISION = "1"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -36,7 +38,7 @@ class Recipe:
 
     @functools.cached_property
     def digest(self) -> str:
-        fields = [self.arch, self.main, *self.flags]
+        fields = [_REVISION, self.arch, self.main, *self.flags]
         for path, text in sorted(self.files.items()):
             fields += ["", path, text]
         return hashlib.sha256("\0".join(fields).encode()).hexdigest()[:24]

@@ -18,6 +18,7 @@ from .recipe import GeneratedSource, Recipe, Source, snapshot, tree_path
 from .registry import JitSpecStatus, jit_spec_registry
 from .toolchain import find_compiler
 
+_INCLUDE_FLAG = re.compile(r"-I|-isystem|--?(pre-|system-)?include")
 _modules: dict[tuple[str, str], Module] = {}
 
 
@@ -38,6 +39,11 @@ class JitSpec:
         names = [source.name for source in self.sources]
         if sum(name.endswith(".cu") for name in names) != 1:
             raise ValueError(f"sources must hold exactly one .cu file, got {names}")
+        if flag := next(filter(_INCLUDE_FLAG.match, self.extra_cuda_cflags), None):
+            raise ValueError(
+                f"extra_cuda_cflags must not bring in headers, got {flag!r}: the cache would miss "
+                "their changes. Use extra_include_paths."
+            )
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -202,5 +208,6 @@ def _how_to_build(missing: Sequence[JitSpec]) -> str:
         f"{first.name}{others} is neither prebuilt nor cached, and FLASHINFER_MOE_DISABLE_JIT is "
         f"set. Build it into a kernel wheel with\n"
         f"    python -m flashinfer_moe.aot --arch {first.arch} --only {first.name} --out-dir dist\n"
-        "or give --model NAME in place of --only, for all that a model needs."
+        "A variant outside the common set needs --model NAME too, and perhaps --format or "
+        "--flashinfer-layouts. Without --only, the wheel holds all that the model needs."
     )

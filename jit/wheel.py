@@ -7,11 +7,9 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from . import settings
-from .build import Progress, build
 from .errors import JitError
 from .prebuilt import PACKAGE, release
-from .spec import JitSpec, distinct
+from .spec import JitSpec, build_jit_specs, distinct
 from .toolchain import find_compiler
 
 _TAG = "py3-none-any"  # Cubins depend on no Python, torch or host processor.
@@ -28,19 +26,12 @@ def get_jit_cache_dir() -> str:
 '''
 
 
-def build_kernel_wheel(
-    specs: Iterable[JitSpec], out_dir: Path, *, progress: Progress | None = None
-) -> Path:
-    """Compile what the cache lacks, and write a wheel of all the specs into `out_dir`.
-
-    This is the cure for FLASHINFER_MOE_DISABLE_JIT's error, so that variable does not stop it.
-    """
-    specs, compiler = distinct(specs), find_compiler()
-    if not specs:
+def build_kernel_wheel(specs: Iterable[JitSpec], out_dir: Path) -> Path:
+    """Compile what the cache lacks, and write a wheel of all the specs into `out_dir`."""
+    if not (specs := distinct(specs)):
         raise ValueError("specs must hold at least one JitSpec")
-    out_dir.mkdir(parents=True, exist_ok=True)
-    if missing := [spec.recipe for spec in specs if not spec.find_cached()]:
-        build(missing, compiler, settings.verbose(), progress)
+    compiler = find_compiler()
+    build_jit_specs(specs, skip_prebuilt=False)
 
     version = f"{release()}+cu{compiler.cuda_major}"
     files = {f"{PACKAGE}/__init__.py": _MODULE.format(version=version).encode()}
@@ -51,6 +42,7 @@ def build_kernel_wheel(
     archs = ", ".join(sorted({spec.arch for spec in specs}))
     summary = f"{len(specs)} kernels for {archs}, built by {compiler.identity}"
 
+    out_dir.mkdir(parents=True, exist_ok=True)
     wheel = out_dir / f"{PACKAGE}-{version}-{_TAG}.whl"
     _write_zip(wheel, files | _dist_info(files, version, summary))
     return wheel

@@ -94,6 +94,7 @@ int cuLaunchKernelEx(const Config* config, long function, int** arguments, void*
 }
 
 int cuGetProcAddress_v2(const char* name, void** function, int version, long flags, int* status) {
+  if (!strcmp(name, "cuGetProcAddress")) name = __func__;
   *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
   return kSuccess;
 }

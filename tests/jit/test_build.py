@@ -147,7 +147,7 @@ print(json.dumps([len(runs), reports]))
     assert len(sandbox.entries()) == 3
 
 
-@pytest.mark.parametrize(("free_gib", "jobs"), [(0, 1), (3, 4), (500, 20)])
+@pytest.mark.parametrize(("free_gib", "jobs"), [(0, 1), (3, 6), (500, 20)])
 def test_jobs_are_bounded_by_memory_and_cores(monkeypatch, free_gib, jobs):
     monkeypatch.delenv("MAX_JOBS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(20))

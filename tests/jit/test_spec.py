@@ -71,6 +71,7 @@ def test_header_outside_the_include_paths_is_refused(tmp_path):
         {"sources": []},
         {"sources": [EMPTY, SPILLING]},
         {"extra_cflags": ["-O3"]},
+        {"extra_cuda_cflags": ["-I/usr/include"]},
         {"extra_ldflags": ["-lcuda"]},
         {"needs_device_linking": True},
         {"arch": "hopper"},

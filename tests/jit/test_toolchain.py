@@ -65,6 +65,7 @@ def test_nvcc_by_name_or_by_path(sandbox):
     assert "NVRTC" not in by_name["log"]
     assert "Used" in by_name["log"]
     assert sandbox.run(COMPILER=shutil.which("nvcc")).value == by_name
+    assert sandbox.run(COMPILER="nvcc", NVCC_APPEND_FLAGS="-lineinfo").compiled
     assert not list(sandbox.tmp.iterdir())
 
 

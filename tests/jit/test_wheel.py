@@ -12,8 +12,8 @@ BOTH_CALLS = "import warnings; warnings.simplefilter('always')\n"
 BOTH_CALLS += "first_call(spec('other')); first_call(spec())"
 
 
-def install_wheel(sandbox, **variables):
-    wheel = sandbox.home / sandbox.run(BUILD, CACHE_DIR=sandbox.root / "builder", **variables).value
+def install_wheel(sandbox):
+    wheel = sandbox.home / sandbox.run(BUILD, CACHE_DIR=sandbox.root / "builder").value
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile"]
     subprocess.run(
         [*pip, "--disable-pip-version-check", "--target", sandbox.site, wheel], check=True
@@ -22,7 +22,7 @@ def install_wheel(sandbox, **variables):
 
 
 def test_wheel_serves_with_no_jit_no_compiler_and_nothing_writable(sandbox):
-    wheel = install_wheel(sandbox, DISABLE_JIT=1)
+    wheel = install_wheel(sandbox)
     assert wheel.name.startswith("flashinfer_moe_kernels-1.0+cu1")
     sandbox.cache.mkdir()
     options = {"prefix": make_read_only(sandbox.root), "DISABLE_JIT": 1}

@@ -1,0 +1,62 @@
+"""Builds a kernel wheel: `python aot.py --arch 9.0a --out-dir dist`.
+
+`python -m flashinfer_moe.aot` is the same program. See docs/deployment.md.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flashinfer_moe import jit
+from flashinfer_moe.catalogue import select_specs
+from flashinfer_moe.cli import options
+from flashinfer_moe.cli.output import build_with_progress
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def build_wheel(
+    out_dir: Annotated[Path, typer.Option(file_okay=False, help="The folder to put the wheel in.")],
+    archs: options.Archs = None,
+    only: options.Only = None,
+    model: options.ModelOrCommonSet = None,
+    format: options.WeightFormat = None,
+    tensor_parallel: options.TensorParallel = 1,
+    flashinfer_layouts: options.FlashinferLayouts = False,
+) -> None:
+    """Compile kernels into a wheel for machines with no compiler. Needs no GPU."""
+    specs = select_specs(
+        archs or jit.target_archs() or [options.FALLBACK_ARCH],
+        only=only,
+        model=model,
+        format=format,
+        tensor_parallel=tensor_parallel,
+        flashinfer_layouts=flashinfer_layouts,
+    )
+    out_dir.mkdir(parents=True, exist_ok=True)  # Fail now, not after the build.
+    # This is the command that the variable's error recommends, so it must work where that is set.
+    os.environ.pop("FLASHINFER_MOE_DISABLE_JIT", None)
+    build_with_progress(specs)
+    wheel = jit.build_kernel_wheel(specs, out_dir)
+    print(f"Packed {len(specs)} variants, {wheel.stat().st_size / 1e6:.1f} MB", file=sys.stderr)
+    print(wheel)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments)
+    except (ValueError, OSError, jit.JitError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

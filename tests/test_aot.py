@@ -1,0 +1,81 @@
+"""aot.py from the catalogue to an installed wheel. tests/jit/test_wheel.py covers unfit wheels."""
+
+import os
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from flashinfer_moe import aot, jit
+from flashinfer_moe.catalogue import select_specs
+
+ROOT = Path(__file__).parents[1]
+QUICK = "finalize_*"  # The variants that compile fastest.
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache_and_no_jit(monkeypatch, tmp_path):
+    monkeypatch.setenv("FLASHINFER_MOE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("FLASHINFER_MOE_DISABLE_JIT", "1")
+
+
+def python(*arguments, cwd, path=(ROOT,), **variables):
+    folders = filter(None, [*map(str, path), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), **variables}
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def variants_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        paths = map(Path, archive.namelist())
+        return sorted(path.name.partition(".")[0] for path in paths if path.suffix == ".cubin")
+
+
+def test_script_packs_the_selection(tmp_path):
+    options = ["--arch", "9.0a", "--only", QUICK, "--out-dir", "new/dist"]
+    wheel = tmp_path / python(ROOT / "aot.py", *options, cwd=tmp_path, path=())
+    assert list(wheel.parent.iterdir()) == [wheel]
+    assert variants_in(wheel) == [spec.name for spec in select_specs(["9.0a"], only=QUICK)]
+
+
+def test_command_in_the_error_builds_a_wheel_that_cures_it(tmp_path):
+    spec = select_specs(["9.0a"], only=QUICK)[0]
+    with pytest.raises(jit.MissingJITCacheError) as error:
+        spec.build()
+    (command,) = (line for line in str(error.value).splitlines() if "python -m" in line)
+    wheel = tmp_path / python(*shlex.split(command)[1:], cwd=tmp_path)
+    assert variants_in(wheel) == [spec.name]
+
+    site, unused = tmp_path / "site", tmp_path / "unused"
+    python("-m", "pip", "install", "--no-index", "--target", site, wheel, cwd=tmp_path)
+    code = f"""
+from flashinfer_moe.catalogue import select_specs
+(spec,) = select_specs(["9.0a"], only={spec.name!r})
+spec.build_and_load()
+print(spec.get_library_path())
+"""
+    found = python(
+        "-c", code, cwd=tmp_path, path=(ROOT, site), FLASHINFER_MOE_CACHE_DIR=str(unused)
+    )
+    assert Path(found).is_relative_to(site)
+    assert not unused.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--arch", "hopper"], "arch must be"),
+        (["--arch", "9.0a", "--only", "nothing*"], "matches no variant"),
+        (["--arch", "9.0a", "--format", "fp3"], "format must be"),
+    ],
+)
+def test_bad_selection_ends_in_a_message_and_no_wheel(tmp_path, options, message):
+    with pytest.raises(SystemExit, match=message):
+        aot.main([*options, "--out-dir", str(tmp_path / "dist")])
+    assert not (tmp_path / "dist").exists()
