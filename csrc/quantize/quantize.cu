@@ -1,0 +1,75 @@
+// Quantises rows of 16-bit values in blocks. One thread makes one scale, and its block's codes.
+#include "formats/layouts.cuh"
+#include "ptx/launch.cuh"
+#include "quantize/recipes.cuh"
+// The generated Config names the number type and the recipe.
+#include "config.cuh"
+
+struct QuantizeParams {
+  const u8* input;
+  const float* global_scale;  // null means 1
+  u8* codes;
+  u8* scales;
+  i64 input_stride;  // bytes
+  i64 rows, padded_rows;
+  int columns;                // of the input, a multiple of 8; zeros follow
+  int blocks, padded_blocks;  // in one row. The padding has scales, all zero, but no codes.
+  int tile_rows;              // of the scales: 128 or 8, or 0 if they are row-major
+  int inverted;               // global_scale holds the reciprocal
+};
+
+DEVICE i64 scale_index(const QuantizeParams& params, i64 row, int block) {
+  const i64 width = params.padded_blocks;
+  if (params.tile_rows == 128) {
+    return row / 128 * 128 * width + swizzled_scale_row(row % 128, width) +
+           swizzled_scale_column(block);
+  }
+  if (params.tile_rows == 8) return row / 8 * 8 * width + block / 4 * 32 + row % 8 * 4 + block % 4;
+  return row * width + block;
+}
+
+// Returns the scale byte.
+template <class Recipe, class Number>
+DEVICE u32 quantize_block(const QuantizeParams& params, i64 row, int block) {
+  constexpr int kChunks = Recipe::kBlock / 8;
+  const uint4* input = reinterpret_cast<const uint4*>(params.input + row * params.input_stride);
+  Chunk chunks[kChunks];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const int chunk = block * kChunks + i;
+    chunks[i] = Chunk::unpack<Number>(chunk < params.columns / 8 ? input[chunk] : uint4{});
+  }
+  float global_scale = params.global_scale ? *params.global_scale : 1;
+  if (params.inverted) global_scale = 1 / global_scale;
+
+  // Compared as integers, a NaN is the largest. So it reaches the scale, where fmaxf would hide it.
+  u32 amax = 0;
+#pragma unroll
+  for (const Chunk& chunk : chunks) {
+#pragma unroll
+    for (const float value : chunk.values) amax = max(amax, __float_as_uint(value) & 0x7fffffff);
+  }
+  const u32 scale = Recipe::scale(__uint_as_float(amax), global_scale);
+
+  struct alignas(Recipe::kBlock / 2) BlockCodes {
+    typename Recipe::Codes chunks[kChunks];
+  } codes;
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i)
+    codes.chunks[i] = Recipe::encode(chunks[i], scale, global_scale);
+  reinterpret_cast<BlockCodes*>(params.codes)[row * params.blocks + block] = codes;
+  return scale;
+}
+
+// The next kernel is not let start early: what is written here may be the weights it prefetches.
+extern "C" __global__ void __launch_bounds__(Config::kThreads)
+    quantize(const __grid_constant__ QuantizeParams params) {
+  const u64 index = u64{blockIdx.x} * Config::kThreads + threadIdx.x;
+  const i64 row = index / params.padded_blocks;
+  const int block = index % params.padded_blocks;
+  wait_for_previous_kernel();
+  if (row >= params.padded_rows) return;
+  const bool padding = row >= params.rows || block >= params.blocks;
+  params.scales[scale_index(params, row, block)] =
+      padding ? 0 : quantize_block<Config::Recipe, Config::Number>(params, row, block);
+}

@@ -1,0 +1,1 @@
+"""FlashInfer's import path `cute_dsl`."""

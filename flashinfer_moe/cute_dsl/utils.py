@@ -1,0 +1,9 @@
+"""FlashInfer's import path `cute_dsl.utils`."""
+
+from flashinfer_moe.fused_moe.layouts import (
+    convert_sf_from_mma_layout,
+    convert_sf_to_mma_layout,
+    get_mma_sf_shape,
+)
+
+__all__ = ["convert_sf_from_mma_layout", "convert_sf_to_mma_layout", "get_mma_sf_shape"]

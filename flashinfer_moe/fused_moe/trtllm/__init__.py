@@ -1,0 +1,1 @@
+"""The `trtllm_*_moe` family: one module for each format, over the translation in `layer`."""

@@ -1,0 +1,19 @@
+"""FlashInfer's import path `tllm_enums`."""
+
+from flashinfer_moe.fused_moe.enums import (
+    ActivationType,
+    Fp8QuantizationType,
+    RoutingMethodType,
+    SfLayout,
+    WeightLayout,
+    is_gated_activation,
+)
+
+__all__ = [
+    "ActivationType",
+    "Fp8QuantizationType",
+    "RoutingMethodType",
+    "SfLayout",
+    "WeightLayout",
+    "is_gated_activation",
+]
