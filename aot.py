@@ -47,7 +47,7 @@ def build_wheel(
     os.environ.pop("FLASHINFER_MOE_DISABLE_JIT", None)
     build_with_progress(specs)
     wheel = jit.build_kernel_wheel(specs, out_dir)
-    print(f"Packed {len(specs)} variants, {wheel.stat().st_size / 1e6:.1f} MB", file=sys.stderr)
+    print(f"Packed {len(specs)} variants, {wheel.stat().st_size / 1e6:.2f} MB", file=sys.stderr)
     print(wheel)
 
 
