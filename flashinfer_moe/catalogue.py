@@ -1,0 +1,149 @@
+"""Which kernel variants a model, or an architecture as a whole, needs. No GPU is involved."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from flashinfer_moe.backends.cuda import LayerShape, refusal, specs_for_all_sizes, specs_for_layer
+from flashinfer_moe.checkpoints import ModelDescription, describe_model
+from flashinfer_moe.jit import JitSpec, parse_arch
+from flashinfer_moe.kernels.quantize import quantizer_specs
+from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div, round_up
+from flashinfer_moe.model.call import TOKEN_FORMATS
+
+KERNEL_FORMATS = tuple(format for format in Format if format is not Format.FP32)
+
+# Clamps and biases are run-time values, so SwiGLU's variants serve its clamped form too.
+_COMMON_ACTIVATIONS = (ActivationKind.SWIGLU, ActivationKind.RELU2)
+_STATIC_SCALE_FORMATS = (Format.FP8_TENSOR, Format.FP8_CHANNEL)
+
+# The first matrix as FlashInfer's calls take it: for trtllm_*, then for the others.
+_SHUFFLED = Layout(GateOrder.UP_GATE_INTERLEAVED, shuffle=32)
+_UP_FIRST = Layout(GateOrder.UP_GATE)
+_SWIZZLED = [replace(layout, swizzled_scales=True) for layout in (_SHUFFLED, _UP_FIRST)]
+_FLASHINFER_LAYOUTS = {
+    Format.BF16: [replace(_SHUFFLED, k_blocked=True), _UP_FIRST],
+    Format.FP16: [_UP_FIRST],
+    Format.FP8_TENSOR: [_SHUFFLED, _UP_FIRST],
+    Format.FP8_BLOCK: [replace(_UP_FIRST, shuffle=16, k_blocked=True), _UP_FIRST],
+    Format.MXFP8: _SWIZZLED,
+    Format.NVFP4: _SWIZZLED,
+    Format.MXFP4: [*_SWIZZLED, _UP_FIRST],
+    Format.MXINT4: [replace(_SHUFFLED, k_blocked=True, swizzled_scales=True)],
+}
+
+
+def select_specs(
+    archs: Sequence[str],
+    *,
+    only: str | None = None,
+    model: str | None = None,
+    format: str | None = None,
+    tensor_parallel: int = 1,
+    flashinfer_layouts: bool = False,
+) -> list[JitSpec]:
+    """The variants to build for each architecture, sorted by name.
+
+    With a `model` (a built-in name, a folder, a config file or a hub name) they are what its
+    layers launch at any batch size. Without one they are the common set, whatever the sizes.
+    `format` replaces the model's own, or narrows the common set; `only` is a glob of names.
+    """
+    if tensor_parallel < 1 or (tensor_parallel > 1 and model is None):
+        raise ValueError(f"tensor_parallel must be 1, or more with a model; got {tensor_parallel}")
+    chosen = None if format is None else kernel_format(format)
+    if model is None:
+        shapes = list(_common_shapes(chosen))
+    else:
+        shapes = list(_model_shapes(describe_model(model), chosen, tensor_parallel))
+    # Scales as a checkpoint stores them, and as Experts.repack() leaves them.
+    repacked = [_in_layout(s, Layout(swizzled_scales=True)) for s in shapes if s.format.row_block]
+    foreign = list(_flashinfer_shapes(shapes)) if flashinfer_layouts else []
+
+    specs: list[JitSpec] = []
+    for arch in map(parse_arch, archs):
+        for shape in shapes:
+            if reason := refusal(shape, arch):
+                raise ValueError(f"cannot build for {arch}: {reason}")
+        # Sizes that do not fit one of FlashInfer's layouts never arrive in it.
+        for shape in (*shapes, *repacked, *(s for s in foreign if not refusal(s, arch))):
+            specs += specs_for_layer(shape, arch) if model else specs_for_all_sizes(shape, arch)
+        if model is None or flashinfer_layouts:
+            specs += quantizer_specs(arch)
+
+    by_name = {spec.name: spec for spec in specs}
+    names = [name for name in sorted(by_name) if only is None or fnmatchcase(name, only)]
+    if by_name and not names:
+        raise ValueError(f"only={only!r} matches no variant; names look like {max(by_name)}")
+    return [by_name[name] for name in names]
+
+
+def kernel_format(name: str) -> Format:
+    """The format of that name, if the kernels have it."""
+    if name not in KERNEL_FORMATS:
+        raise ValueError(f"format must be one of {', '.join(KERNEL_FORMATS)}; got {name!r}")
+    return Format(name)
+
+
+def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
+    """The ranks' intermediate sizes. MXFP4 is split in whole blocks, so the last may get less."""
+    block = format.row_block if format is Format.MXFP4 and ranks > 1 else 1
+    shard = round_up(ceil_div(size, ranks), block)
+    last = size - shard * (ranks - 1)
+    if last <= 0 or (block == 1 and last != shard):
+        raise ValueError(f"tensor_parallel={ranks} cannot split an intermediate size of {size}")
+    return {shard, last}
+
+
+def _common_shapes(format: Format | None) -> Iterator[LayerShape]:
+    for weights in [format] if format else KERNEL_FORMATS:
+        for activation in _COMMON_ACTIVATIONS:
+            # The sizes only have to suit every format and layout.
+            yield from _in_format(LayerShape(2048, 1024, 128, 8, weights, activation), weights)
+
+
+def _model_shapes(
+    model: ModelDescription, format: Format | None, ranks: int
+) -> Iterator[LayerShape]:
+    quantization = model.quantization
+    routed = LayerShape(
+        model.expert_hidden,
+        model.intermediate,
+        model.experts,
+        model.routing.slots,
+        model.format,
+        model.activation.kind,
+        static_scales=bool(quantization and quantization.static_scales),
+        dtype=model.dtype,
+    )
+    shapes = _in_format(routed, format) if format else [routed]
+    if size := model.shared_intermediate:
+        shared = replace(routed, hidden=model.hidden, intermediate=size, experts=1, slots=1)
+        if quantization and quantization.spares_shared_expert:
+            shared = replace(shared, format=model.dtype, static_scales=False)
+        # Under a new format, the shared expert may be converted too or left as it is.
+        shapes += [shared, *(_in_format(shared, format) if format else [])]
+    for shape in shapes:
+        for size in shard_sizes(shape.intermediate, shape.format, ranks):
+            yield replace(shape, intermediate=size)
+
+
+def _flashinfer_shapes(shapes: Sequence[LayerShape]) -> Iterator[LayerShape]:
+    """Those calls fold their scales together, and may bring tokens that are already quantised."""
+    for shape in shapes:
+        quantized = [name for name in map(Format, TOKEN_FORMATS[shape.format]) if name.quantized]
+        for layout in _FLASHINFER_LAYOUTS.get(shape.format, ()):
+            for tokens in (None, *quantized):
+                yield replace(_in_layout(shape, layout), quantized_tokens=tokens, folded=True)
+
+
+def _in_format(shape: LayerShape, format: Format) -> list[LayerShape]:
+    """The shape with weights of this format, and each way of scaling its activations."""
+    dtype = shape.dtype if format.quantized else format
+    scalings = (False, True) if format in _STATIC_SCALE_FORMATS else (False,)
+    return [replace(shape, format=format, dtype=dtype, static_scales=static) for static in scalings]
+
+
+def _in_layout(shape: LayerShape, layout: Layout) -> LayerShape:
+    ungated = replace(layout, gate_order=GateOrder.GATE_UP)
+    up_layout = layout if shape.activation.gated else ungated
+    return replace(shape, up_layout=up_layout, down_layout=ungated)

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+
+import flashinfer_moe as fm
+from flashinfer_moe.backends.cuda import LayerShape, specs_for_layer
+from flashinfer_moe.catalogue import KERNEL_FORMATS, select_specs, shard_sizes
+from flashinfer_moe.checkpoints import BUILTIN_MODELS
+from tests.checkpoints.tiny_models import edit_config, save_tiny_model
+from tests.support.layers import STATIC_SCALES, random_experts
+
+ARCH = "sm_90a"
+
+
+def selected(**selection):
+    return {spec.name for spec in select_specs(["9.0a"], **selection)}
+
+
+def launched(experts, slots, dtype=torch.bfloat16):
+    return {spec.name for spec in specs_for_layer(LayerShape.of(experts, slots, dtype), ARCH)}
+
+
+@pytest.fixture(scope="module")
+def common_set():
+    return selected()
+
+
+@pytest.fixture
+def config(tmp_path):
+    """A config of the sizes that `random_experts` has."""
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_local_experts": 8}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": "mixtral", "num_experts_per_tok": 2, **sizes}))
+    return path
+
+
+@pytest.mark.parametrize("name", ["granite", "gpt_oss", "deepseek", "nemotron_latent"])
+def test_a_model_gets_exactly_what_its_loaded_layer_launches(name, tmp_path):
+    save_tiny_model(name, tmp_path)
+    layer = fm.MoELayer.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    expected = launched(layer.experts, layer.routing.slots)
+    if layer.shared_expert:
+        expected |= launched(layer.shared_expert, 1)
+    assert selected(model=str(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("format", KERNEL_FORMATS)
+def test_a_format_covers_what_quantize_gives(format, config, common_set):
+    names = selected(model=str(config), format=format)
+    dtype = torch.bfloat16 if format.quantized else format.dtype
+    assert launched(random_experts(format), 2, dtype) <= names <= common_set
+    assert launched(random_experts(format, layout=fm.Layout()), 2, dtype) <= names
+
+
+def test_the_config_says_whether_scales_are_static(config):
+    quantization = {"quant_method": "fp8", "activation_scheme": "static"}
+    edit_config(config.parent, quantization_config=quantization)
+    experts = random_experts("fp8_tensor", input_scales=STATIC_SCALES)
+    assert selected(model=str(config)) == launched(experts, 2)
+
+
+def test_flashinfer_layouts_are_added(config):
+    layout = fm.Layout("up_gate_interleaved", shuffle=32, k_blocked=True)
+    shuffled, plain = launched(random_experts(layout=layout), 2), selected(model=str(config))
+    assert not shuffled <= plain
+    assert shuffled | plain <= selected(model=str(config), flashinfer_layouts=True)
+
+
+def test_tensor_parallelism_splits_the_intermediate_size(config):
+    expected = launched(random_experts(intermediate=32), 2)
+    assert selected(model=str(config), tensor_parallel=4) == expected
+
+
+def test_mxfp4_is_split_in_whole_blocks():
+    assert shard_sizes(2880, fm.Format.MXFP4, 4) == {736, 672}
+    assert shard_sizes(2880, fm.Format.BF16, 4) == {720}
+
+
+@pytest.mark.parametrize("model", BUILTIN_MODELS)
+def test_the_common_set_serves_every_built_in_model(model, common_set):
+    assert selected(model=model) <= common_set
+
+
+def test_only_is_a_glob(common_set):
+    assert selected(only="up_*nvfp4*") == {
+        name for name in common_set if name.startswith("up_") and "nvfp4" in name
+    }
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        ({"only": "nothing*"}, "matches no variant"),
+        ({"format": "fp32"}, "format must be one of bf16, fp16, fp8_tensor"),
+        ({"tensor_parallel": 2}, "tensor_parallel must be 1, or more with a model"),
+        ({"model": "qwen3-30b-a3b", "tensor_parallel": 5}, "cannot split .* 768"),
+        ({"model": "qwen3-30b-a3b", "tensor_parallel": 64}, "cannot build for sm_90a"),
+    ],
+)
+def test_a_bad_selection_is_refused(selection, message):
+    with pytest.raises(ValueError, match=message):
+        selected(**selection)
+
+
+def test_an_architecture_without_kernels_is_refused():
+    with pytest.raises(ValueError, match="cannot build for sm_70"):
+        select_specs(["7.0"])
