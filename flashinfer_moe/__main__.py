@@ -1,0 +1,4 @@
+from flashinfer_moe.cli import main
+
+if __name__ == "__main__":
+    main()

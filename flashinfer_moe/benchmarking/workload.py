@@ -1,0 +1,121 @@
+"""Routed experts to measure, inputs for them, and the result that they should give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from flashinfer_moe import ops
+from flashinfer_moe.backends import reference
+from flashinfer_moe.checkpoints import ModelDescription
+from flashinfer_moe.experts import Experts
+from flashinfer_moe.model import Call, Choices, Format, Logits, Routing, Scoring, Tokens, Weight
+
+_FP8_ACTIVATIONS = (Format.FP8_TENSOR, Format.FP8_CHANNEL, Format.FP8_BLOCK)
+# Static scales that fit unit-normal tokens, and the activations that come of them.
+_INPUT_SCALES = (6 / 448, 48 / 448)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """From tokens and router logits to the routed experts' sum. Calling it runs our layer."""
+
+    experts: Experts
+    routing: Routing
+
+    @classmethod
+    def random(cls, model: ModelDescription, device: torch.device | str) -> Workload:
+        """Weights of the model's sizes and format, which keep unit-normal tokens near that size."""
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(std: float, *shape: int, dtype: torch.dtype = model.dtype.dtype) -> Tensor:
+            values = torch.empty(model.experts, *shape, dtype=dtype, device=device)
+            return values.normal_(std=std, generator=generator)
+
+        hidden, rows = model.expert_hidden, model.up_rows(model.intermediate)
+        experts = Experts(
+            normal(hidden**-0.5, rows, hidden),
+            normal(model.intermediate**-0.5, hidden, model.intermediate),
+            activation=model.activation,
+            b13=normal(0.1, rows) if model.biased else None,
+            b2=normal(0.1, hidden) if model.biased else None,
+        )
+        if model.quantization:
+            scales = _INPUT_SCALES if model.quantization.static_scales else None
+            experts = experts.quantize(model.format, input_scales=scales)
+        routing = model.routing
+        if routing.scoring is Scoring.SIGMOID:
+            routing = replace(routing, bias=normal(0.01, dtype=torch.float32))
+        return cls(experts, routing)
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        y: Tensor = ops.moe(x, logits, self.experts, self.routing)
+        return y
+
+    def __str__(self) -> str:
+        experts = self.experts
+        return (
+            f"{experts.num_experts} experts of {experts.hidden_size} x {experts.intermediate_size},"
+            f" top {self.routing.top_k}, {experts.activation.kind}, {experts.format}"
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the tokens."""
+        format = self.experts.format
+        return torch.bfloat16 if format.quantized else format.dtype
+
+    @property
+    def fp8_activations(self) -> bool:
+        return self.experts.format in _FP8_ACTIVATIONS
+
+    @property
+    def tolerance(self) -> float:
+        """The most that a token may differ from `exact`. FP8 rounds its activations twice."""
+        return 0.08 if self.fp8_activations else 0.01
+
+    def inputs(self, tokens: int, seed: int = 0, skew: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Tokens and FP32 logits. `skew` is the spread of the experts' popularity."""
+        experts = self.experts
+        generator = torch.Generator(experts.device).manual_seed(seed + 1)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, device=experts.device, generator=generator)
+
+        logits = normal(tokens, experts.num_experts) + skew * normal(experts.num_experts)
+        return normal(tokens, experts.hidden_size).to(self.dtype), logits
+
+    def exact(self, x: Tensor, logits: Tensor) -> Tensor:
+        """FP32 maths on the dequantised weights, an expert at a time to spare memory."""
+        weights, ids = reference.route(Logits(logits, self.routing))
+        tokens, choices = Tokens(x.float()), Choices(weights, ids)
+        total = torch.zeros_like(tokens.data)
+        for index in ids[ids < self.experts.num_experts].unique().tolist():
+            total += reference.run(Call(tokens, self._fp32_expert(index), choices, torch.float32))
+        return total
+
+    def _fp32_expert(self, index: int) -> Experts:
+        def values(weight: Weight) -> Tensor:
+            return (weight.decode(index) * weight.row_scales(index)[:, None])[None]
+
+        experts = self.experts
+        b13, b2 = (
+            None if bias is None else bias[index, None] for bias in (experts.b13, experts.b2)
+        )
+        return Experts(
+            values(experts.w13),
+            values(experts.w2),
+            activation=experts.activation,
+            b13=b13,
+            b2=b2,
+            first_expert=index,
+        )
+
+
+def token_errors(result: Tensor, expected: Tensor) -> Tensor:
+    """Each token's relative error; infinite where the result is not a number."""
+    expected = expected.float()
+    errors: Tensor = (result.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)

@@ -1,0 +1,100 @@
+"""Commands that build, list and delete kernel variants."""
+
+import time
+
+from flashinfer_moe import jit
+from flashinfer_moe.catalogue import select_specs
+from flashinfer_moe.cli import options
+from flashinfer_moe.cli.output import build_with_progress, print_json, print_table
+
+
+def prebuild(
+    archs: options.Archs = None,
+    only: options.Only = None,
+    model: options.ModelOrCommonSet = None,
+    format: options.WeightFormat = None,
+    tensor_parallel: options.TensorParallel = 1,
+    flashinfer_layouts: options.FlashinferLayouts = False,
+    json: options.Json = False,
+) -> None:
+    """Fill the cache, so that no call waits for the compiler. Needs no GPU."""
+    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    began = time.perf_counter()
+    compiled = build_with_progress(specs)
+    seconds = time.perf_counter() - began
+    if json:
+        names = [spec.name for spec in specs]
+        print_json({"modules": names, "compiled": compiled, "seconds": round(seconds, 1)})
+    else:
+        print(
+            f"Compiled {compiled} of {len(specs)} variants into {jit.cache_dir()} "
+            f"in {seconds:.1f} s; {len(specs) - compiled} were ready."
+        )
+
+
+def list_modules(
+    archs: options.Archs = None,
+    only: options.Only = None,
+    model: options.ModelOrCommonSet = None,
+    format: options.WeightFormat = None,
+    tensor_parallel: options.TensorParallel = 1,
+    flashinfer_layouts: options.FlashinferLayouts = False,
+    json: options.Json = False,
+) -> None:
+    """Print the names of kernel variants, one a line."""
+    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    names = [spec.name for spec in specs]
+    if json:
+        print_json(names)
+    else:
+        print("\n".join(names))
+
+
+def module_status(
+    archs: options.Archs = None,
+    only: options.Only = None,
+    model: options.ModelOrCommonSet = None,
+    format: options.WeightFormat = None,
+    tensor_parallel: options.TensorParallel = 1,
+    flashinfer_layouts: options.FlashinferLayouts = False,
+    json: options.Json = False,
+) -> None:
+    """Say of each variant whether it is prebuilt in the kernel wheel, cached, or missing."""
+    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    statuses = [spec.status() for spec in specs]
+    if json:
+        print_json([{"name": s.name, "status": _word(s), "path": s.library_path} for s in statuses])
+    else:
+        print_table(["Variant", "Status"], ([status.name, _word(status)] for status in statuses))
+        print(f"{sum(status.is_compiled for status in statuses)} of {len(statuses)} are compiled.")
+
+
+def clear_cache(json: options.Json = False) -> None:
+    """Delete our compiled kernels from the cache, and nothing else in its folder."""
+    removed = jit.clear_cache_dir()
+    if json:
+        print_json({"cache_dir": jit.cache_dir(), "removed": removed})
+    else:
+        print(f"Removed {removed} variants from {jit.cache_dir()}.")
+
+
+def _select(
+    archs: list[str] | None,
+    only: str | None,
+    model: str | None,
+    format: str | None,
+    tensor_parallel: int,
+    flashinfer_layouts: bool,
+) -> list[jit.JitSpec]:
+    return select_specs(
+        archs or jit.target_archs() or [options.FALLBACK_ARCH],
+        only=only,
+        model=model,
+        format=format,
+        tensor_parallel=tensor_parallel,
+        flashinfer_layouts=flashinfer_layouts,
+    )
+
+
+def _word(status: jit.JitSpecStatus) -> str:
+    return "prebuilt" if status.is_aot else "cached" if status.is_compiled else "missing"

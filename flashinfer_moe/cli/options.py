@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+from flashinfer_moe.catalogue import KERNEL_FORMATS
+from flashinfer_moe.checkpoints import BUILTIN_MODELS
+
+FALLBACK_ARCH = "sm_90a"
+
+_MODEL = f"A hub name, a folder, a config file, or one of {', '.join(BUILTIN_MODELS)}."
+
+Archs = Annotated[
+    list[str] | None,
+    Option(
+        "--arch",
+        metavar="ARCH",
+        help="Such as 9.0a; may be repeated. By default those of FLASHINFER_MOE_ARCH_LIST, "
+        f"or else of the visible GPUs, or else {FALLBACK_ARCH}.",
+    ),
+]
+Only = Annotated[str | None, Option(metavar="GLOB", help="Only the variants whose names match.")]
+Model = Annotated[str, Option(metavar="NAME", help=_MODEL)]
+ModelOrCommonSet = Annotated[
+    str | None, Option(metavar="NAME", help=f"{_MODEL} By default, the common set.")
+]
+WeightFormat = Annotated[
+    str | None,
+    Option(metavar="NAME", help=f"In place of the model's: {', '.join(KERNEL_FORMATS)}."),
+]
+TensorParallel = Annotated[
+    int, Option(min=1, metavar="RANKS", help="Ranks that share the model's intermediate size.")
+]
+FlashinferLayouts = Annotated[
+    bool, Option("--flashinfer-layouts", help="Also the weight layouts of FlashInfer's calls.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

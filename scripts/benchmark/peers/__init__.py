@@ -1,0 +1,35 @@
+"""Other implementations. Each prepares a workload, or returns None if it cannot run that one."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from flashinfer_moe.benchmarking import Forward, Workload
+from flashinfer_moe.model import Format
+from scripts.benchmark.peers import torch_grouped
+
+Peer = Callable[[Workload], Forward | None]
+
+
+def _vllm(backend: str, *formats: Format) -> Peer:
+    """What vLLM's `--moe-backend` of that name gives, as installed."""
+
+    def prepare(workload: Workload) -> Forward | None:
+        from scripts.benchmark.peers import vllm_layer
+
+        return vllm_layer.build(workload, backend) if workload.experts.format in formats else None
+
+    return prepare
+
+
+PEERS: dict[str, Peer] = {
+    "torch_grouped": torch_grouped.prepare,
+    "vllm_triton": _vllm("triton", Format.BF16, Format.FP8_TENSOR, Format.FP8_BLOCK, Format.MXFP4),
+    "vllm_deepgemm": _vllm("deep_gemm", Format.FP8_BLOCK),
+    "vllm_marlin": _vllm("marlin", Format.NVFP4, Format.MXFP4),
+    "vllm_humming": _vllm("humming", Format.NVFP4, Format.MXFP4),
+}
+
+
+def installed_peers() -> list[str]:
+    """A peer's name starts with the package that it needs."""
+    return [name for name in PEERS if find_spec(name.partition("_")[0])]

@@ -1,0 +1,132 @@
+"""vLLM's own MoE layer, built as its models build it, in a world of one process."""
+
+import functools
+import os
+import tempfile
+from typing import Any
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
+from torch import Tensor
+from vllm import distributed
+from vllm.config import CompilationConfig, SchedulerConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.utils.torch_utils import current_stream
+from vllm.v1.worker import workspace
+
+from flashinfer_moe.benchmarking import TOKEN_COUNTS, Forward, Workload
+from flashinfer_moe.experts import Experts
+from flashinfer_moe.model import Format, GateOrder, Layout
+
+# It only calls the fused routing kernel, so torch.compile would add compile time and nothing else.
+grouped_topk_router.grouped_topk = grouped_topk_router.grouped_topk.__wrapped__
+
+
+def build(workload: Workload, backend: str) -> Forward:
+    device = workload.experts.device
+    config = VllmConfig(
+        compilation_config=CompilationConfig(mode=0, custom_ops=["all"]),
+        scheduler_config=SchedulerConfig.default_factory(max_num_batched_tokens=max(TOKEN_COUNTS)),
+    )
+    config.kernel_config.moe_backend = backend
+    # One each: growing a shared workspace would free memory under another's CUDA graph.
+    scratch = workspace._manager = workspace.WorkspaceManager(device)
+    with set_current_vllm_config(config):
+        _join_world()
+        with device:
+            moe = _create(workload)
+        _load(moe.routed_experts, workload.experts)
+        moe.routed_experts.quant_method.process_weights_after_loading(moe.routed_experts)
+    context = create_forward_context(None, config)
+
+    def forward(x: Tensor, logits: Tensor) -> Tensor:
+        workspace._manager = scratch
+        with override_forward_context(context):
+            y: Tensor = moe(x, logits)
+        return y
+
+    return forward
+
+
+@functools.cache
+def _join_world() -> None:
+    store = f"file://{tempfile.mkdtemp()}/store"
+    distributed.init_distributed_environment(1, 0, store, 0, backend="gloo")
+    distributed.initialize_model_parallel()
+    torch.cuda.synchronize()
+    current_stream()  # its first call leaves the default stream, which must not happen mid-layer
+
+
+def _is_gpt_oss(experts: Experts) -> bool:
+    return experts.b2 is not None
+
+
+def _create(workload: Workload) -> Any:
+    experts, routing = workload.experts, workload.routing
+    gated = experts.activation.gated
+    routing_options = {}
+    if routing.bias is not None:
+        routing_options = {
+            "use_grouped_topk": True,
+            "num_expert_group": routing.groups,
+            "topk_group": routing.top_groups,
+            "scoring_func": "sigmoid",
+            "routed_scaling_factor": routing.scale,
+            "e_score_correction_bias": routing.bias,
+        }
+    return FusedMoEFactory(
+        experts.num_experts,
+        routing.top_k,
+        experts.hidden_size,
+        experts.intermediate_size,
+        params_dtype=torch.bfloat16,
+        router_logits_dtype=torch.float32,
+        quant_config=_quant_config(experts),
+        activation="swigluoai" if _is_gpt_oss(experts) else "silu" if gated else "relu2_no_mul",
+        has_bias=experts.b2 is not None,
+        ckpt_names=("gate_proj", "down_proj", "up_proj" if gated else None),
+        prefix="model.layers.0.experts",
+        **routing_options,
+    )
+
+
+def _quant_config(experts: Experts) -> Any:
+    match experts.format:
+        case Format.FP8_TENSOR:
+            return Fp8Config(activation_scheme="static")
+        case Format.FP8_BLOCK:
+            return Fp8Config(weight_block_size=[128, 128])
+        case Format.NVFP4:
+            return ModelOptNvFp4Config("W4A16_NVFP4", is_checkpoint_nvfp4_serialized=True)
+        case Format.MXFP4:
+            return GptOssMxfp4Config() if _is_gpt_oss(experts) else Mxfp4Config()
+    return None
+
+
+def _load(module: Any, experts: Experts) -> None:
+    """Copy the weights into vLLM's parameters, which some backends pad with zeros."""
+    if interleaved := _is_gpt_oss(experts):
+        experts = experts.rearrange(Layout(GateOrder.GATE_UP_INTERLEAVED), Layout())
+    block = "weight_scale_inv" if experts.format is Format.FP8_BLOCK else "weight_scale"
+    scale = "weight_scale_2" if experts.format is Format.NVFP4 else "weight_scale"
+    for prefix, weight, bias in (("w13", experts.w13, experts.b13), ("w2", experts.w2, experts.b2)):
+        for name, value in (("weight", weight.data), (block, weight.block_scale), ("bias", bias)):
+            if value is None:
+                continue
+            target = getattr(module, f"{prefix}_{name}").data.zero_()
+            if value.dtype is torch.uint8:  # scale bytes: reinterpret, never convert
+                target = target.view(torch.uint8)
+            if prefix == "w13" and experts.activation.gated and not interleaved:
+                target, value = target.unflatten(1, (2, -1)), value.unflatten(1, (2, -1))
+            target[tuple(map(slice, value.shape))] = value
+        if weight.scale is not None:
+            getattr(module, f"{prefix}_{scale}").data.t().copy_(weight.scale)
+            input_scale = 1.0 if weight.input_scale is None else weight.input_scale
+            getattr(module, f"{prefix}_input_scale").data.fill_(input_scale)

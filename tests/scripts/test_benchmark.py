@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from flashinfer_moe import Layout, ops
+from scripts.benchmark import accuracy
+from scripts.benchmark.__main__ import CASES, checkpoint_workload, describe_case, prepare
+from scripts.benchmark.standings import print_standings
+from tests.support.compare import assert_close_per_token
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_contestant_computes_the_same_layer(case):
+    model = replace(describe_case(case), hidden=256, intermediate=128, experts=16)
+    workload = checkpoint_workload(model, "cpu")
+    assert workload.experts.w13.layout == Layout()
+    forwards = prepare(workload, ["torch_grouped"], 8)
+    assert len(forwards) == (2 if case.endswith(":bf16") else 1)
+    inputs = workload.inputs(8)
+    for forward in forwards.values():
+        assert_close_per_token(forward(*inputs), workload.exact(*inputs), workload.tolerance)
+
+
+def test_standings_rank_against_the_best_peer_of_each_cell(capsys):
+    def row(**times):
+        results = {name: {"us": us} for name, us in times.items()}
+        return {"case": "model:bf16", "tokens": 8, "floor_us": 5.0, "results": results}
+
+    rows = [row(ours=10, a=40, b=50), row(ours=10, a=20, b=10), row(ours=10), row(a=1)]
+    print_standings({"device": "card", "rows": rows})
+    output = capsys.readouterr().out
+    assert "| model:bf16 | 8 | 10.0 | 2.00 | a | 40.0 | 4.00 |" in output
+    assert "| failed |" in output
+    assert "2.00 times the best peer's speed, over 2 cells" in output
+
+
+def test_accuracy_fails_on_one_wrong_token(tmp_path, monkeypatch):
+    shapes = {"x": (8, 64), "router": (4, 64), "w13": (3, 64, 64), "w2": (3, 64, 32)}
+    tensors = {name: torch.randn(shape).div(4).bfloat16() for name, shape in shapes.items()}
+    path = tmp_path / "layer.safetensors"
+    save_file(tensors | {"top_k": torch.tensor(2)}, path)
+    assert accuracy.measure(path, "cpu")
+
+    moe, one_token_off = ops.moe, torch.tensor([1.02] + 7 * [1.0])[:, None]
+    monkeypatch.setattr(ops, "moe", lambda *arguments: one_token_off * moe(*arguments))
+    assert not accuracy.measure(path, "cpu")
