@@ -108,7 +108,7 @@ class Experts(ExpertSet):
 
     def _biases(self, w13: Layout, w2: Layout) -> tuple[Tensor | None, Tensor | None]:
         def reorder(bias: Tensor | None, old: Layout, new: Layout) -> Tensor | None:
-            return None if bias is None else new.store_rows(old.logical_rows(bias, 1), 1)
+            return None if bias is None else new.store_rows(old.logical_rows(bias.detach(), 1), 1)
 
         return reorder(self.b13, self.w13.layout, w13), reorder(self.b2, self.w2.layout, w2)
 

@@ -99,5 +99,5 @@ def _parameter(name: str, value: float | Tensor, kind: ActivationKind) -> float 
     if isinstance(value, Tensor):
         return value
     if not isinstance(value, (int, float)):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a float or a Tensor")
+        raise TypeError(f"{name} has type {type(value).__name__}; expected float or Tensor")
     return float(value)

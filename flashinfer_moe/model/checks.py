@@ -40,11 +40,11 @@ def initialize(frozen: object, **fields: object) -> None:
 
 def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a {expected.__name__}")
+        raise TypeError(f"{name} has type {type(value).__name__}; expected {expected.__name__}")
 
 
 def check_range(name: str, value: int, low: int, high: int | None = None) -> None:
-    if not isinstance(value, int):
+    if not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if value < low or (high is not None and value > high):
         accepted = f"at least {low}" if high is None else f"{low} to {high}"

@@ -106,9 +106,9 @@ class ExpertSet:
                 f"{'w2' if w2.gated else 'w13'} has the gate_order, scale or block_scale of a "
                 f"gate and an up half; only the w13 of a gated activation may (this is {kind})"
             )
-        if gated and w13.format is Format.FP8_BLOCK and not w13.gated:
-            if w2.columns % FP8_BLOCK_SIZE:  # only now is it known where the tiles start
-                checks.initialize(self, w13=replace(w13, gated=True))
+        # Where a half ends inside a tile, w13 must know of its halves to find their scales.
+        if w13.format is Format.FP8_BLOCK and gated and w2.columns % FP8_BLOCK_SIZE:
+            checks.initialize(self, w13=w13 if w13.gated else replace(w13, gated=True))
 
     def _check_input_scales(self) -> None:
         first, second = self.w13.input_scale, self.w2.input_scale

@@ -18,7 +18,7 @@ from flashinfer_moe.model.formats import (
 )
 from flashinfer_moe.model.layouts import GateOrder, Layout
 
-PLAIN = Layout()
+_PLAIN = Layout()
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -52,10 +52,12 @@ class Weight:
         scale: Tensor | None = None,
         block_scale: Tensor | None = None,
         input_scale: Tensor | None = None,
-        layout: Layout = PLAIN,
+        layout: Layout | None = None,
         gated: bool = False,
     ) -> None:
         checks.check_type("data", data, Tensor)
+        if layout is None:
+            layout = _PLAIN  # torch.export cannot trace an object given as a default argument
         checks.check_type("layout", layout, Layout)
         if format is None:
             format = plain_format(data.dtype, "the dtype of data")

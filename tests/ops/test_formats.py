@@ -1,0 +1,247 @@
+"""Every format, activation, size and layout gives the right result."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import flashinfer_moe as fm
+from tests.support.compare import assert_close_per_token
+from tests.support.layers import (
+    FORMATS,
+    PLAIN,
+    STATIC_SCALES,
+    in_layout,
+    random_choices,
+    random_experts,
+    random_inputs,
+    random_tokens,
+)
+from tests.support.oracle import check_moe, check_routed_moe, tolerance
+
+ROUTING = fm.Routing(top_k=4)
+CLAMPED = fm.Activation("swiglu", alpha=1.702, beta=1.0, limit=1.5)
+TOKENS = 37  # for tests of anything but the token count: one count keeps the compiles few
+
+
+def check(experts, tokens=TOKENS, dtype=None):
+    return check_moe(*random_inputs(tokens, experts, dtype), experts, ROUTING)
+
+
+@pytest.mark.parametrize("tokens", [1, TOKENS, 600])
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_format(device, format, activation, tokens):
+    check(random_experts(format, activation, device=device, hidden=384, intermediate=256), tokens)
+
+
+@pytest.mark.parametrize("format", ["fp16", "fp8_tensor", "fp8_block", "nvfp4"])
+def test_fp16_tokens(device, format):
+    check(random_experts(format, device=device), dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("format", "bias"),
+    [
+        ("bf16", torch.bfloat16),
+        ("bf16", torch.float16),
+        ("fp8_tensor", torch.float32),
+        ("fp8_block", torch.float32),
+        ("mxfp4", torch.bfloat16),
+    ],
+)
+def test_clamped_swiglu_with_biases(device, format, bias):
+    check(random_experts(format, CLAMPED, device=device, bias=bias))
+
+
+@pytest.mark.parametrize("absent", ["b13", "b2"])
+def test_one_bias_alone(device, absent):
+    experts = random_experts("bf16", CLAMPED, device=device, bias=torch.bfloat16)
+    check(replace(experts, **{absent: None}))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        *map(fm.Activation, ["geglu", "geglu_tanh", "gelu", "relu", "silu", "identity", "powlu"]),
+        fm.Activation("swiglu_step", limit=1.0),
+        fm.Activation("situ", alpha=0.7, beta=1.3, limit=1.5),
+        fm.Activation("clamped_relu2", limit=1.2),
+    ],
+    ids=lambda activation: activation.kind,
+)
+def test_activation(device, activation):
+    check(random_experts("bf16", activation, device=device))
+
+
+def test_activation_parameters_as_tensors(device):
+    alpha, limit = 0.5 + torch.rand(2, 8)
+    activation = fm.Activation("swiglu", alpha, beta=torch.tensor(0.5), limit=limit)
+    check(random_experts("bf16", activation, device=device, bias=torch.bfloat16))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_limit_applies_to_real_values(device, format):
+    """With gate = up = 20, a limit of 10 gives silu(10) * 10, whatever the scales."""
+    w13, w2 = torch.full((4, 256, 128), 20 / 128), torch.full((4, 128, 128), 1 / 128)
+    activation = fm.Activation("swiglu", limit=10.0)
+    experts = fm.Experts(w13, w2, activation).to(device).quantize(format)
+    x = torch.ones(TOKENS, 128, dtype=torch.bfloat16, device=device)
+    result = fm.moe(x, torch.zeros(TOKENS, 4, device=device), experts, ROUTING)
+    expected = F.silu(torch.tensor(10.0)) * 10 * experts.w2.dequantize()[0].sum(1).cpu()
+    assert_close_per_token(result, expected.expand(TOKENS, -1), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("format", "activation"),
+    [("fp8_tensor", "swiglu"), ("fp8_tensor", "relu2"), ("fp8_channel", "swiglu")],
+)
+def test_static_fp8_scales(device, format, activation):
+    experts = random_experts(format, activation, device=device, input_scales=STATIC_SCALES)
+    for tokens in (TOKENS, 600):
+        check(experts, tokens)
+
+
+def test_static_scale_per_expert_and_saturation(device):
+    scales = (1 / 448, (0.5 + torch.rand(8)) / 448)  # so small that many values saturate
+    check(random_experts("fp8_tensor", device=device, input_scales=scales))
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "nvfp4"])
+@pytest.mark.parametrize("shape", ["one", "per_expert", "strided_halves"])
+def test_shapes_of_the_global_scale(device, format, shape):
+    experts = random_experts(format, device=device)
+    halves = experts.w13.scale * torch.tensor([1.0, 4.0], device=device)
+    scale = {"one": halves[0, 0], "per_expert": halves[:, 1]}.get(shape, halves.T.contiguous().T)
+    check(replace(experts, w13=replace(experts.w13, scale=scale)))
+
+
+@pytest.mark.parametrize("format", ["fp8_channel", "fp8_block", "mxfp4"])
+def test_global_scale_on_top_of_block_scales(device, format):
+    experts = random_experts(format, device=device)
+    w13 = replace(experts.w13, scale=0.5 + torch.rand(8, 2, device=device))
+    check(replace(experts, w13=w13, w2=replace(experts.w2, scale=w13.scale[:, 0])))
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_tensor", "fp8_block", "nvfp4"])
+def test_outlying_and_zero_tokens(device, format):
+    """A sequence's first token drives a real layer's intermediate into the thousands."""
+    experts = random_experts(format, device=device)
+    x, logits = random_inputs(TOKENS, experts)
+    x[0] *= 60
+    x[1] = 0
+    x[2] /= 1000
+    check_moe(x, logits, experts, ROUTING)
+
+
+@pytest.mark.parametrize(
+    ("format", "activation", "hidden", "intermediate"),
+    [
+        ("bf16", "swiglu", 8, 8),
+        ("bf16", "swiglu", 2880, 88),
+        ("bf16", "relu2", 328, 232),
+        ("fp8_tensor", "swiglu", 2880, 176),
+        ("fp8_channel", "relu2", 336, 464),
+        ("fp8_block", "swiglu", 2880, 192),
+        ("fp8_block", "swiglu", 320, 352),
+        ("fp8_block", "relu2", 320, 1856),
+        ("nvfp4", "swiglu", 2880, 352),
+        ("nvfp4", "relu2", 288, 1856),
+        ("mxfp4", "swiglu", 2880, 96),
+        ("mxfp8", "swiglu", 160, 352),
+        ("mxint4", "swiglu", 160, 352),
+    ],
+)
+def test_ragged_sizes(device, format, activation, hidden, intermediate):
+    sizes = {"experts": 4, "hidden": hidden, "intermediate": intermediate}
+    experts = random_experts(format, activation, device=device, **sizes)
+    assert experts.intermediate_size == intermediate
+    check(experts, tokens=TOKENS // 2)
+    if experts.format.row_block:
+        check(in_layout(experts, PLAIN), tokens=TOKENS // 2)  # scale rows of 90 or 116 bytes
+
+
+@pytest.mark.parametrize("edge", [8, 16, 32, 64, 128, 256, 512])
+def test_token_counts_around_a_tile_edge(device, edge):
+    """Every token goes to experts 5 and 2, so the others are empty."""
+    experts = random_experts(device=device)
+    for tokens in (edge - 1, edge, edge + 1):
+        weights, _ = random_choices(tokens, device=device)
+        ids = torch.tensor([5, 2], dtype=torch.int32, device=device).repeat(tokens, 1)
+        check_routed_moe(random_tokens(tokens, experts), weights, ids, experts)
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_tensor", "fp8_block", "nvfp4"])
+def test_thousands_of_tokens_with_a_hot_expert(device, format):
+    experts = random_experts(format, device=device)
+    x, logits = random_inputs(3001, experts)
+    logits[:, 3] = 3.5
+    logits[:, 6] = -9
+    check_moe(x, logits, experts, ROUTING)
+
+
+TRTLLM_BLOCKED = fm.Layout("up_gate_interleaved", shuffle=32, k_blocked=True)
+TRTLLM_SWIZZLED = fm.Layout("up_gate_interleaved", shuffle=32, swizzled_scales=True)
+FOREIGN_LAYOUTS = {
+    "bf16-up_gate": ("bf16", "swiglu", fm.Layout("up_gate")),
+    "bf16-gpt_oss": ("bf16", "swiglu", fm.Layout("gate_up_interleaved")),
+    "bf16-trtllm": ("bf16", "swiglu", TRTLLM_BLOCKED),
+    "bf16-trtllm-relu2": ("bf16", "relu2", TRTLLM_BLOCKED),
+    "fp8_tensor-trtllm": ("fp8_tensor", "swiglu", fm.Layout("up_gate_interleaved", shuffle=32)),
+    "fp8_channel-trtllm": ("fp8_channel", "swiglu", fm.Layout("up_gate_interleaved", shuffle=32)),
+    "fp8_block-up_gate": ("fp8_block", "swiglu", fm.Layout("up_gate")),
+    "fp8_block-trtllm": ("fp8_block", "swiglu", fm.Layout("up_gate", shuffle=16, k_blocked=True)),
+    "mxfp8-trtllm": ("mxfp8", "swiglu", TRTLLM_SWIZZLED),
+    "nvfp4-checkpoint": ("nvfp4", "swiglu", PLAIN),
+    "nvfp4-cutlass": ("nvfp4", "swiglu", fm.Layout("up_gate", swizzled_scales=True)),
+    "nvfp4-trtllm": ("nvfp4", "swiglu", TRTLLM_SWIZZLED),
+    "nvfp4-trtllm-relu2": ("nvfp4", "relu2", TRTLLM_SWIZZLED),
+    "mxfp4-gpt_oss": ("mxfp4", "swiglu", fm.Layout("gate_up_interleaved")),
+    "mxfp4-trtllm": ("mxfp4", "swiglu", TRTLLM_SWIZZLED),
+    "mxint4-trtllm": ("mxint4", "swiglu", replace(TRTLLM_BLOCKED, swizzled_scales=True)),
+}
+
+
+@pytest.mark.parametrize("case", FOREIGN_LAYOUTS)
+def test_foreign_layout(device, case):
+    format, activation, layout = FOREIGN_LAYOUTS[case]
+    sizes = {"hidden": 512, "intermediate": 256}
+    experts = random_experts(format, activation, device=device, bias=torch.float32, **sizes)
+    x, logits = random_inputs(TOKENS, experts)
+    result = check_moe(x, logits, in_layout(experts, layout), ROUTING)
+    assert_close_per_token(result, fm.moe(x, logits, experts, ROUTING), tolerance(format))
+
+
+def test_hopper_interleaved_layout_runs_on_the_cpu_only(device):
+    layout = fm.Layout("up_gate", hopper_interleaved=True)
+    experts = random_experts("mxfp4", device=device, layout=layout)
+    if device == "cpu":
+        check(experts)
+    else:
+        with pytest.raises((ValueError, NotImplementedError), match="hopper_interleaved"):
+            check(experts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_every_fp4_code_decodes_exactly_under_every_scale(format):
+    """One-hot tokens and an identity w2 copy the decoded w13 to the result."""
+    block, size = fm.Format(format).row_block, 256
+    # Every finite E4M3 scale; every UE8M0 scale whose products, 0.5 to 6 times it, are normal.
+    scale_bytes = torch.arange(127) if format == "nvfp4" else torch.arange(2, 253)
+    rows = scale_bytes[torch.arange(size) % len(scale_bytes)].byte()
+    codes = (torch.arange(size) + torch.arange(size)[:, None]).remainder(16).byte()
+    unit = torch.full_like(rows, 0x38 if format == "nvfp4" else 127)
+
+    def weight(codes, scales):
+        data = codes[:, 0::2] | codes[:, 1::2] << 4
+        block_scale = scales[:, None].repeat(1, size // block)
+        return fm.Weight(data[None], format, block_scale=block_scale[None])
+
+    w13, w2 = weight(codes, rows), weight(2 * torch.eye(size, dtype=torch.uint8), unit)
+    experts = fm.Experts(w13, w2, "identity").to("cuda").repack()
+    x = torch.eye(size, dtype=torch.bfloat16, device="cuda")
+    ids = torch.zeros(size, 1, dtype=torch.int32, device="cuda")
+    result = fm.routed_moe(x, None, ids, experts)
+    torch.testing.assert_close(result.float().cpu(), w13.dequantize()[0].T, rtol=0, atol=0)

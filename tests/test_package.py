@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flashinfer_moe as fm
+
+IMPORT = """
+import sys, torch
+before = set(sys.modules)
+import flashinfer_moe
+assert not torch.cuda.is_initialized()
+print(*set(sys.modules) - before)
+"""
+
+
+def test_import_is_light_and_writes_nothing(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    environment |= {"HOME": str(tmp_path), "PYTHONPATH": str(Path(fm.__file__).parents[1])}
+    imported = subprocess.check_output(
+        [sys.executable, "-c", IMPORT], cwd=tmp_path, env=environment, text=True
+    ).split()
+    heavy = ("cuda", "safetensors", "huggingface_hub", "torch._dynamo", "flashinfer_moe.jit")
+    assert [name for name in imported if name.startswith(heavy)] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_listed_name_resolves():
+    assert {"moe", "MoELayer", "trtllm_bf16_moe", "fp4_quantize", "SfLayout"} <= set(dir(fm))
+    assert [name for name in dir(fm) if not hasattr(fm, name)] == []
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no_such_name"):
+        _ = fm.no_such_name
