@@ -143,13 +143,9 @@ class _Layer:
         w1_scale, w2_scale, folded = self.recipe.factors(scales)
         w1 = Gemm(w1.weights, view_mma_as_tiles("w1_weight_sf", w1.block_scale), w1_scale)
         w2 = Gemm(w2.weights, view_mma_as_tiles("w2_weight_sf", w2.block_scale), w2_scale)
-        experts = ExpertSet(
-            up_weight(w1, storage, sizes, self.activation.gated),
-            down_weight(w2, storage, sizes),
-            self.activation,
-            expert_map=self.expert_map,
-            folded=folded,
-        )
+        w13 = up_weight(w1, storage, sizes, self.activation.gated)
+        weights = (w13, down_weight(w2, storage, sizes, w13))
+        experts = ExpertSet(*weights, self.activation, expert_map=self.expert_map, folded=folded)
         result = ops.execute(Call(tokens, experts, choice, self.output_dtype, out))
         assert isinstance(result, Tensor)
         return result

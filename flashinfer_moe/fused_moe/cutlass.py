@@ -285,7 +285,7 @@ def _weights(
             )
         a1 = scales["a1"].flatten() * scales["g1"].flatten()
     w13 = up_weight(Gemm(fc1, sf1, a1), storage, sizes, gated)
-    return w13, down_weight(Gemm(fc2, sf2, scales.get("a2")), storage, sizes)
+    return w13, down_weight(Gemm(fc2, sf2, scales.get("a2")), storage, sizes, w13)
 
 
 def _elements(name: str, weights: Tensor) -> Tensor:

@@ -54,9 +54,10 @@ def up_weight(gemm: Gemm, storage: Storage, sizes: Sizes, gated: bool) -> Weight
     return _weight("w13", gemm, storage.format, storage.gated_layout if gated else storage.layout)
 
 
-def down_weight(gemm: Gemm, storage: Storage, sizes: Sizes) -> Weight:
+def down_weight(gemm: Gemm, storage: Storage, sizes: Sizes, w13: Weight) -> Weight:
     shape = storage.shape(sizes.experts, sizes.hidden, sizes.intermediate)
     _check_shape("w2", gemm.weights, storage, shape, sizes.source)
+    checks.check_device("w2", gemm.weights.device, w13.data.device)
     return _weight("w2", gemm, storage.format, storage.layout)
 
 

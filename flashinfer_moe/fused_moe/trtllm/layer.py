@@ -178,7 +178,7 @@ class Layer:
             if hidden != tokens.width:
                 tokens, w13 = padding.narrow(tokens, w13, hidden)
             sizes = sizes._replace(hidden=hidden, source=f"valid_hidden_size, {sizes.source}")
-        w2 = down_weight(gemm2, storage, sizes)
+        w2 = down_weight(gemm2, storage, sizes, w13)
 
         # The native path scales both halves by the gate's scale. FlashInfer scales the up half
         # by output1_scale alone, so wherever the result is linear in that half, divide again.

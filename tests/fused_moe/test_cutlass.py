@@ -1,0 +1,204 @@
+"""`cutlass_fused_moe` in each of its modes."""
+
+import pytest
+import torch
+
+import flashinfer_moe as fm
+from flashinfer_moe import cutlass_fused_moe, fused_moe
+from tests.support.flashinfer import ACTIVATION_TYPES, PLAIN, Problem, around, on
+
+# The formats of the weights and of the tokens.
+MODES = [
+    ("bf16", "bf16"),
+    ("fp16", "fp16"),
+    ("fp8_tensor", "fp8_tensor"),
+    ("fp8_block", "bf16"),
+    ("nvfp4", "bf16"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "bf16"),
+    ("mxfp4", "mxfp8"),
+    ("mxfp8", "mxfp8"),
+]
+
+
+def arguments_of(p):
+    dtype = PLAIN.get(p.token_format, torch.bfloat16)
+    arguments = {
+        "input": p.data,
+        "token_selected_experts": p.ids,
+        "token_final_scales": p.weights,
+        "fc1_expert_weights": p.w1.data,
+        "fc2_expert_weights": p.w2.data,
+        "output_dtype": dtype,
+        "activation_type": ACTIVATION_TYPES[p.activation],
+        "ep_size": p.experts // p.local,
+        "ep_rank": p.first // p.local,
+    }
+    if p.biased:
+        arguments |= {"fc1_expert_biases": p.b1.to(dtype), "fc2_expert_biases": p.b2.to(dtype)}
+    if p.data_scales is not None:
+        arguments["input_sf"] = fm.block_scale_interleave(p.data_scales)
+    names = {
+        "situ": {"alpha": "situ_beta", "beta": "situ_linear_beta"},
+        "clamped_relu2": {"limit": "clamped_relu2_limit"},
+    }.get(p.activation, {})
+    arguments |= {names.get(key, f"swiglu_{key}"): value for key, value in p.parameters.items()}
+    return arguments | quantization_of(p)
+
+
+def quantization_of(p):
+    d1, d2, c, weights = p.w1.factor, p.w2.factor, around(8, p.local), (p.w1, p.w2)
+    if p.format in PLAIN:
+        return {"quant_scales": None}
+    if p.format == "fp8_tensor":
+        return {"quant_scales": [p.x.factor * d1, c, d2 / c, p.x.factor[0]]}
+    if p.format == "fp8_block":
+        return {"quant_scales": [w.scales for w in weights], "use_deepseek_fp8_block_scale": True}
+    if p.format == "mxfp4" and p.token_format in PLAIN:
+        scales = [fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(w.scales) for w in weights]
+        return {
+            "fc1_expert_weights": fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(p.w1.data),
+            "fc2_expert_weights": fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(p.w2.data),
+            "quant_scales": [scale.view(torch.int32) for scale in scales],
+            "use_w4_group_scaling": True,
+        }
+    sf1, sf2 = (
+        fm.block_scale_interleave(w.scales).view(w.scales.shape).view(torch.int32) for w in weights
+    )
+    if p.format == "nvfp4":
+        g1 = torch.tensor(300.0) if p.token_format in PLAIN else 1 / p.x.factor[0]
+        arguments = {"quant_scales": [g1, sf1, d1 / g1, c, sf2, d2 / c]}
+    else:
+        arguments = {"quant_scales": [sf1, d1, sf2, d2], "use_mxfp8_act_scaling": True}
+    if p.format != "mxfp8":
+        arguments["fc1_expert_weights"] = p.w1.data.view(torch.int64)
+        arguments["fc2_expert_weights"] = p.w2.data.view(torch.int64)
+    return arguments
+
+
+def check(problem, device="cpu", **options):
+    arguments = on(device, arguments_of(problem) | options)
+    result = cutlass_fused_moe(**arguments)
+    assert isinstance(result, list)
+    assert result[0].dtype is arguments["output_dtype"]
+    problem.check(result[0])
+    return result[0]
+
+
+@pytest.mark.parametrize("mode", MODES, ids="-".join)
+def test_every_mode_on_an_expert_parallel_rank(mode, device):
+    check(Problem(*mode, local=4, first=4), device)
+
+
+@pytest.mark.parametrize("mode", [*MODES, ("fp32", "fp32")], ids="-".join)
+def test_biases_and_limits_are_in_real_units(mode):
+    check(Problem(*mode, parameters={"alpha": 1.7, "beta": 0.9, "limit": 1.2}, biased=True))
+
+
+@pytest.mark.parametrize("activation", ACTIVATION_TYPES)
+def test_every_activation(activation):
+    parameters = dict.fromkeys(fm.ActivationKind(activation).parameters, 1.3)
+    problem = Problem("nvfp4", "bf16", activation, parameters)
+    check(problem)
+    check(problem, activation_type=fm.ActivationType(ACTIVATION_TYPES[activation]))
+
+
+def test_situ_has_its_own_defaults():
+    problem = Problem(activation="situ")
+    problem.parameters = {"alpha": torch.full((8,), 4.0), "beta": torch.full((8,), 25.0)}
+    check(problem, situ_beta=None, situ_linear_beta=None)
+
+
+def test_only_the_first_tensor_parallel_rank_adds_the_second_bias(device):
+    problem = Problem(biased=True)
+    check(problem, device, tp_size=2, tp_rank=0)
+    arguments = on(device, arguments_of(problem))
+    problem.b2 = None
+    problem.check(cutlass_fused_moe(**arguments, tp_size=2, tp_rank=1)[0])
+
+
+def test_output_and_missing_weights(device):
+    problem = Problem(local=4)
+    problem.weights.fill_(1)
+    output = torch.full((13, 256), torch.nan, dtype=torch.bfloat16, device=device)
+    hints = {"enable_alltoall": True, "use_fused_finalize": False, "enable_pdl": False}
+    assert check(problem, device, output=output, token_final_scales=None, **hints) is output
+
+
+def test_quantized_tokens_may_give_fp16(device):
+    check(Problem("fp8_tensor", "fp8_tensor"), device, output_dtype=torch.float16)
+
+
+def test_linear_input_scales(device):
+    problem = Problem("nvfp4", "nvfp4")
+    check(problem, device, input_sf=problem.data_scales, swizzled_input_sf=False)
+
+
+def test_mxfp4_that_was_never_interleaved(device):
+    problem = Problem("mxfp4")
+    scales = [w.scales.view(torch.int32) for w in (problem.w1, problem.w2)]
+    weights = {"fc1_expert_weights": problem.w1.data, "fc2_expert_weights": problem.w2.data}
+    check(problem, device, quant_scales=scales, **weights)
+
+
+@pytest.mark.parametrize("mode", MODES, ids="-".join)
+def test_a_wrong_dtype_in_any_tensor_is_named(mode):
+    arguments = arguments_of(Problem(*mode, parameters={"limit": 1}, biased=True))
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            with pytest.raises(ValueError, match=f"^{name} has dtype"):
+                cutlass_fused_moe(**arguments | {name: value.double()})
+    scales = arguments["quant_scales"] or []
+    for index, scale in enumerate(scales):
+        unused = (mode[1], index) in (("fp8_tensor", 3), ("nvfp4", 0))
+        if not unused:
+            wrong = [*scales[:index], scale.double(), *scales[index + 1 :]]
+            with pytest.raises(ValueError, match="of quant_scales has dtype"):
+                cutlass_fused_moe(**arguments | {"quant_scales": wrong})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quant_scales": [torch.ones(8)]}, "quant_scales has 1 entries"),
+        ({"use_w4_group_scaling": True}, "expected torch.uint8 with use_w4_group_scaling"),
+        ({"use_w4_group_scaling": True, "use_mxfp8_act_scaling": True}, "at most one"),
+        ({"input_sf": torch.ones(4, dtype=torch.uint8)}, "input_sf was given"),
+        ({"output_dtype": torch.float16}, "output_dtype is torch.float16"),
+        ({"tp_rank": 1}, "tp_rank is 1"),
+        ({"ep_rank": 1}, "ep_rank is 1"),
+        ({"activation_type": 6}, "fc1_expert_weights has shape.*activation_type"),
+        ({"activation_type": 10, "swiglu_alpha": torch.ones(8)}, "swiglu_alpha was given"),
+        ({"situ_beta": torch.ones(8)}, "situ_beta was given"),
+        ({"clamped_relu2_limit": torch.ones(1)}, "clamped_relu2_limit was given"),
+        ({"swiglu_limit": torch.ones(3)}, "swiglu_limit has shape"),
+    ],
+)
+def test_bad_values(changes, message):
+    with pytest.raises(ValueError, match=message):
+        cutlass_fused_moe(**arguments_of(Problem()) | changes)
+
+
+def test_clamped_relu2_needs_its_limit():
+    with pytest.raises(ValueError, match="clamped_relu2_limit is missing"):
+        cutlass_fused_moe(**arguments_of(Problem(activation="clamped_relu2")))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("min_latency_mode", True),
+        ("cluster_size", 2),
+        ("cluster_rank", 1),
+        ("use_packed_weights", True),
+        ("use_wfp4afp8_humming", True),
+        ("quant_scales", [torch.ones(1)] * 5),
+        ("quant_scales", [torch.ones(1)] * 8),
+        ("profile_ids", [0, 0]),
+        ("backend", "cute-dsl"),
+        ("nvfp4_4over6", True),
+    ],
+)
+def test_unimplemented_options(name, value):
+    with pytest.raises(NotImplementedError, match=f"^{name}"):
+        cutlass_fused_moe(**arguments_of(Problem()) | {name: value})
