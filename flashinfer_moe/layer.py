@@ -52,7 +52,8 @@ class MoELayer(nn.Module):
         self.routing = routing
         self.shared_expert = shared_expert
         self.shared_gate = shared_gate
-        self.to_latent, self.from_latent = latent or (None, None)
+        self.to_latent = latent[0] if latent else None
+        self.from_latent = latent[1] if latent else None
 
     @classmethod
     def from_pretrained(
@@ -137,7 +138,7 @@ class MoELayer(nn.Module):
             self.shared_expert = _converted(self.shared_expert, fn)
         if self.routing.bias is not None:
             self.routing = replace(self.routing, bias=self.routing.bias.to(self.experts.device))
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

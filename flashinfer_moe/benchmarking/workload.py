@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -93,7 +94,8 @@ class Workload:
         tokens, choices = Tokens(x.float()), Choices(weights, ids)
         total = torch.zeros_like(tokens.data)
         for index in ids[ids < self.experts.num_experts].unique().tolist():
-            total += reference.run(Call(tokens, self._fp32_expert(index), choices, torch.float32))
+            call = Call(tokens, self._fp32_expert(index), choices, torch.float32)
+            total += cast(Tensor, reference.run(call))
         return total
 
     def _fp32_expert(self, index: int) -> Experts:

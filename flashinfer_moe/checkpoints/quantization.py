@@ -61,12 +61,12 @@ def _modelopt(config: Mapping[str, Any]) -> Quantization:
 
 
 def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
-    groups = list((config.get("config_groups") or {}).values())
-    # A group that names the experts outranks one for every Linear.
-    group = next(
-        (g for word in ("expert", "Linear", "") for g in groups if word in str(g.get("targets"))),
-        {},
-    )
+    def closeness(group: Mapping[str, Any]) -> tuple[bool, bool]:
+        """A group that names the experts outranks one for every Linear."""
+        targets = str(group.get("targets"))
+        return "expert" in targets, "Linear" in targets
+
+    group = max((config.get("config_groups") or {"none": {}}).values(), key=closeness)
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     block = tuple(weights.get("block_structure") or ())
     extent = block or weights.get("group_size")

@@ -33,8 +33,9 @@ BF16_LIMIT = 0.01
 
 @torch.no_grad()
 def capture(path: Path) -> None:
-    from transformers import AutoModel, AutoTokenizer
+    from transformers import AutoModel, AutoTokenizer, logging
 
+    logging.set_verbosity_error()  # the later layers are left out on purpose
     model = AutoModel.from_pretrained(MODEL, dtype=torch.float32, num_hidden_layers=LAYER + 1)
     seen: list[Tensor] = []
     block = model.layers[LAYER].block_sparse_moe

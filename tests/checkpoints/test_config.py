@@ -133,6 +133,12 @@ def test_quantization_configs(describe, config, expected):
     assert describe(QWEN | {"quantization_config": config}).quantization == Quantization(*expected)
 
 
+def test_the_group_that_names_the_experts_counts(describe):
+    config = compressed(FP8 | {"strategy": "channel"})
+    config["config_groups"]["group_1"] = {"targets": ["re:.*mlp.experts.*"], "weights": FP4}
+    assert describe(QWEN | {"quantization_config": config}).format is Format.NVFP4
+
+
 def test_modelopt_names_its_format_in_a_file_of_its_own(describe, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     assert describe(QWEN).format is Format.NVFP4

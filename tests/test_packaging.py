@@ -1,0 +1,52 @@
+"""The package, built as a release is and installed far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import flashinfer_moe
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def sources(package):
+    files = (
+        Path(top, name) for top, _, names in os.walk(package, followlinks=True) for name in names
+    )
+    return {file.relative_to(package) for file in files if file.suffix != ".pyc"}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder that holds the package, from a wheel that was made from the sdist."""
+    pytest.importorskip("build")
+    folder = tmp_path_factory.mktemp("release")
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, folder / "checkout", symlinks=True, ignore=litter)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "checkout")
+    shutil.rmtree(folder / "checkout")
+    options = ("--no-deps", "--no-index", "--no-compile", "--target", folder / "site")
+    run(sys.executable, "-m", "pip", "install", *options, *folder.glob("*.whl"))
+    return folder / "site"
+
+
+def test_an_installed_release_is_whole_and_runs_the_demo(site):
+    assert sources(site / "flashinfer_moe") == sources(ROOT / "flashinfer_moe")
+    [distribution] = metadata.distributions(path=[str(site)])
+    assert distribution.version == flashinfer_moe.__version__
+
+    options = {"cwd": site.parent, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert "passed" in run(site / "bin" / "flashinfer-moe", "demo", "--tokens", "1", **options)
+    where = "import flashinfer_moe.jit as jit; print(jit.__file__)"
+    assert run(sys.executable, "-c", where, **options).startswith(str(site))
