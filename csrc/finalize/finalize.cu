@@ -1,0 +1,55 @@
+// Sums each token's slots, in FP32 and in slot order, so that results repeat bit for bit.
+#include "formats/numbers.cuh"
+#include "ptx/launch.cuh"
+// The generated Config names the number type.
+#include "config.cuh"
+
+struct FinalizeParams {
+  const uint4* rows;  // [tokens * slots, chunks]
+  const int* row_of_slot;
+  const float* slot_weights;  // null means ones
+  u8* out;
+  i64 out_stride;  // bytes
+  int tokens, slots;
+  int chunks;  // of eight values, in one row
+};
+
+// A warp sums 32 chunks of one token.
+extern "C" __global__ void __launch_bounds__(128)
+    finalize(const __grid_constant__ FinalizeParams params) {
+  constexpr int kInFlight = 8;
+  let_next_kernel_start();
+  const int lane = lane_index();
+  const u32 warp = blockIdx.x * 4 + warp_index(), token_warps = ceil_div(params.chunks, 32);
+  const int token = warp / token_warps, chunk = warp % token_warps * 32 + lane;
+  const bool active = token < params.tokens && chunk < params.chunks;
+
+  // Routing ended before the GEMMs let this kernel start. Lane i holds slot i.
+  int own_row = -1;
+  float own_weight = 1;
+  if (token < params.tokens && lane < params.slots) {
+    own_row = __ldcg(params.row_of_slot + token * params.slots + lane);
+    if (params.slot_weights) own_weight = __ldcg(params.slot_weights + token * params.slots + lane);
+  }
+  if (own_row < 0) own_weight = 0;
+  wait_for_previous_kernel();
+
+  Chunk sum{};
+  for (int first = 0; first < params.slots; first += kInFlight) {
+    uint4 loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const i64 row = __shfl_sync(kAllLanes, own_row, first + i);
+      loaded[i] = active && row >= 0 ? __ldcs(params.rows + row * params.chunks + chunk) : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
+      const Chunk values = Chunk::unpack<Config::Number>(loaded[i]);
+#pragma unroll
+      for (int n = 0; n < 8; ++n) sum.values[n] += weight * values.values[n];
+    }
+  }
+  if (!active) return;
+  reinterpret_cast<uint4*>(params.out + token * params.out_stride)[chunk] = sum.pack<Config::Number>();
+}

@@ -1,0 +1,30 @@
+// Index maths of the orders that rows, columns and scales come in.
+#pragma once
+
+#include "ptx/types.cuh"
+
+// The logical row that a shuffle of kSpan rows (0, 16 or 32) has put at `row`.
+template <int kSpan>
+CONSTEXPR u32 unshuffled(u32 row) {
+  if constexpr (kSpan == 0) {
+    return row;
+  } else {
+    return row / kSpan * kSpan + row % 8 * (kSpan / 8) + row % kSpan / 8;
+  }
+}
+
+// Swizzled scales lie in tiles of 128 rows by 4 columns, 512 scales each, a row of tiles at a time.
+// A scale's index is the sum of these two parts.
+CONSTEXPR u32 swizzled_scale_row(u32 row, u32 columns) {
+  return row / 128 * 128 * round_up(columns, 4) + row % 32 * 16 + row % 128 / 32 * 4;
+}
+CONSTEXPR u32 swizzled_scale_column(u32 column) { return column / 4 * 512 + column % 4; }
+
+// Decoded weights are read as stored: of 64 columns, lane q of a quad takes the 16 from 16q, and
+// pairs each with the one 4 further on. The MMA expects other columns in those registers, so the
+// tokens are reordered to match. This is where their `column` goes.
+constexpr int kDecodeSpan = 64;
+CONSTEXPR u32 decode_order(u32 column) {
+  const u32 lane = column / 16 % 4, run = column / 8 % 2, second = column / 4 % 2;
+  return column / kDecodeSpan * kDecodeSpan + run * 32 + column % 4 * 8 + lane * 2 + second;
+}

@@ -1,0 +1,107 @@
+// Number types. Narrow values travel in pairs, the first in the low bits.
+#pragma once
+
+#include "ptx/types.cuh"
+
+struct Bf16 {
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE float2 unpack(u32 pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+  // Both keep subnormal values.
+  static DEVICE u32 multiply(u32 a, u32 b) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static DEVICE u32 subtract(u32 a, u32 b) {
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static CONSTEXPR u32 power_of_two_pair(int exponent) { return (exponent + 127) * 0x00800080; }
+};
+
+struct Fp16 {
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE float2 unpack(u32 pair) {
+    float2 values;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  }
+};
+
+struct E4m3 {
+  static constexpr float kLargest = 448;
+
+  // Saturates at kLargest.
+  static DEVICE u32 pack(float low, float high) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE float2 unpack(u32 pair) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(pair)));
+    return Fp16::unpack(halves);
+  }
+  // The scale that fits values up to `amax`. The floor keeps its reciprocal finite.
+  static DEVICE float scale_for(float amax) { return fmaxf(amax * (1 / kLargest), 0x1p-126f); }
+};
+
+struct E2m1 {
+  // The code's bits, read as FP32, are worth 2^-126 of it.
+  static DEVICE float decode(u32 code) {
+    return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+  }
+};
+
+struct Ue8m0 {
+  static DEVICE float decode(u32 byte) { return byte ? __uint_as_float(byte << 23) : 0x1p-127f; }
+};
+
+// Eight neighbouring values of a row: 16 bytes of a 16-bit type.
+struct Chunk {
+  float values[8];
+
+  template <class Number>
+  static DEVICE Chunk unpack(uint4 bits) {
+    const float2 a = Number::unpack(bits.x), b = Number::unpack(bits.y);
+    const float2 c = Number::unpack(bits.z), d = Number::unpack(bits.w);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  template <class Number>
+  DEVICE uint4 pack() const {
+    return {Number::pack(values[0], values[1]), Number::pack(values[2], values[3]),
+            Number::pack(values[4], values[5]), Number::pack(values[6], values[7])};
+  }
+
+  DEVICE uint2 to_e4m3() const {
+    const uint4 pairs = pack<E4m3>();
+    return {pairs.x | pairs.y << 16, pairs.z | pairs.w << 16};
+  }
+
+  DEVICE Chunk times(float factor) const {
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) result.values[i] = values[i] * factor;
+    return result;
+  }
+
+  DEVICE float amax() const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
+};

@@ -1,0 +1,86 @@
+// The variant's tile, and everything that follows from it.
+//
+// Weights are wgmma's A operand, in boxes of 64 rows, and tokens are its N. A team of warpgroups
+// works on one tile. With two teams, one runs its epilogue while the other multiplies.
+#pragma once
+
+#include "formats/layouts.cuh"
+#include "formats/weights.cuh"
+#include "gemm/activations.cuh"
+#include "gemm/outputs.cuh"
+#include "gemm/schedule.cuh"
+// The generated Config names the policies above.
+#include "config.cuh"
+
+using Format = Config::Format;
+using Activation = Config::Activation;
+using Output = Config::Output;
+
+constexpr bool kIsUp = Config::kIsUp;
+constexpr bool kGated = Activation::kGated;
+constexpr bool kDecoded = Format::kPath == Path::kDecoded;
+constexpr bool kPromoted = Format::kPath == Path::kPromoted;
+
+constexpr int kTeams = Config::kTeams;
+constexpr int kTeamWarpgroups = Config::kWarpgroups / kTeams;
+constexpr int kConsumerWarps = 4 * Config::kWarpgroups;
+constexpr int kThreads = 32 * kConsumerWarps + 128;
+constexpr int kGatherThreads = 96;
+
+constexpr int kBoxes = Config::kBoxes;  // for each warpgroup
+constexpr int kTileRows = 64 * kBoxes * kTeamWarpgroups;
+constexpr int kTileFeatures = kGated ? kTileRows / 2 : kTileRows;
+constexpr int kTileTokens = Config::kTokens;
+
+// A step is 128 bytes of each token, or four MMAs. A stage of the pipeline holds kSteps of them.
+constexpr int kStages = Config::kStages;
+constexpr int kSteps = Config::kSteps;
+constexpr int kStepWeightBytes = kDecoded ? kDecodeSpan * Format::kBits / 8 : 128;
+constexpr int kStageWeightBytes = kSteps * kStepWeightBytes;  // of one row
+constexpr int kStepScaleBytes = kDecodeSpan / Format::kScaleSpan * Format::kScaleBytes;
+constexpr int kStageScaleBytes = kSteps * kStepScaleBytes;
+// Scales are copied in aligned words, and a row of unswizzled ones can start anywhere in a word.
+constexpr int kStageScaleWords = ceil_div(kStageScaleBytes + (Config::kSwizzledScales ? 0 : 3), 4);
+
+static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);
+static_assert(kTileTokens % Config::kTokenStep == 0 && Config::kTokenStep % 8 == 0);
+
+using TileSchedule = Schedule<kTileFeatures>;
+using Accumulators = float[kBoxes][kTileTokens / 2];
+
+DEVICE int stage_count(const GemmParams& params) {
+  const int stages = ceil_div(params.input_bytes, kSteps * 128);
+  __builtin_assume(stages > 0);  // a path around a main loop would serialise its MMAs
+  return stages;
+}
+
+// A row of the tile, as a row of the stored weights. TMA interleaves the two halves of a gated tile
+// in runs of eight rows, which puts a feature's gate and up in one thread's accumulators.
+struct WeightRow {
+  int place;  // the feature it gives, but for any shuffle
+  int half;
+
+  DEVICE WeightRow(const Work& work, u32 tile_row)
+      : place(work.first_feature + (kGated ? tile_row / 16 * 8 + tile_row % 8 : tile_row)),
+        half(kGated ? tile_row / 8 % 2 : 0) {}
+
+  DEVICE bool exists(const GemmParams& params) const { return place < params.features; }
+
+  DEVICE int stored(const GemmParams& params) const {
+    if (!kGated) return place;
+    return (place >> 3) * params.group_step + (place & 7) * params.row_step +
+           half * params.half_step;
+  }
+};
+
+// A consumer thread's place. It holds rows `tile_row(box, 0)` and `tile_row(box, 1)` of each box.
+struct Consumer {
+  int warp;
+
+  DEVICE int warpgroup() const { return warp / 4; }
+  DEVICE int team() const { return warpgroup() / kTeamWarpgroups; }
+  DEVICE int first_box() const { return warpgroup() % kTeamWarpgroups * kBoxes; }
+  DEVICE u32 tile_row(int box, int lower) const {
+    return (first_box() + box) * 64 + warp % 4 * 16 + lower * 8 + lane_index() / 4;
+  }
+};

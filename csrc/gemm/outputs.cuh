@@ -1,0 +1,47 @@
+// How a GEMM writes its result, as policies. Each takes a chunk of eight 16-bit values; a warp
+// holds neighbouring chunks, at least kSpan columns of each row, and calls `store` as a whole.
+#pragma once
+
+#include "formats/numbers.cuh"
+#include "gemm/params.cuh"
+
+DEVICE u8* output_row(const GemmParams& params, u32 row) {
+  return params.output + u64{row} * params.output_stride;
+}
+
+template <class Type>
+struct Store16Bit {
+  using Number = Type;
+  static constexpr int kSpan = 8;
+
+  static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
+    if (valid) *reinterpret_cast<uint4*>(output_row(params, row) + 2 * column) = chunk;
+  }
+};
+
+// The values are already divided by the static scale.
+struct StoreStaticFp8 {
+  using Number = Bf16;
+  static constexpr int kSpan = 8;
+
+  static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
+    const uint2 bytes = Chunk::unpack<Bf16>(chunk).to_e4m3();
+    if (valid) *reinterpret_cast<uint2*>(output_row(params, row) + column) = bytes;
+  }
+};
+
+struct StoreBlockFp8 {
+  using Number = Bf16;
+  static constexpr int kSpan = 128;
+
+  static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
+    const Chunk values = Chunk::unpack<Bf16>(chunk);
+    const float scale = E4m3::scale_for(max_over_lanes<kSpan / 8>(values.amax()));
+    const uint2 bytes = values.times(__fdividef(1, scale)).to_e4m3();
+    if (!valid) return;
+    *reinterpret_cast<uint2*>(output_row(params, row) + column) = bytes;
+    if (column % kSpan == 0) {
+      params.output_scales[u64{column / kSpan} * params.output_scale_stride + row] = scale;
+    }
+  }
+};

@@ -1,0 +1,55 @@
+// Barriers among some of a block's threads.
+#pragma once
+
+#include "ptx/shared.cuh"
+
+// One of the block's 16 hardware barriers. `__syncthreads` owns number 0.
+template <int kThreads>
+struct NamedBarrier {
+  int id;
+
+  DEVICE void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  }
+  DEVICE void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  }
+};
+
+// A barrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
+class MemoryBarrier {
+ public:
+  DEVICE u32 address() const { return shared_address(&state_); }
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // TMA must see it too
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once all of this thread's earlier asynchronous copies have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Returns once the phase of this parity has ended.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;"
+        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  u64 state_;
+};

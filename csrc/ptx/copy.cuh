@@ -1,0 +1,57 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+// Each does nothing unless `enabled`, and writes zeros without reading if `blank`. As predicates,
+// those choices cost no branch.
+DEVICE void copy_16_bytes(u32 destination, const void* source, bool enabled, bool blank) {
+  asm volatile(
+      "{ .reg .pred enabled, blank; setp.ne.b32 enabled, %2, 0; setp.ne.b32 blank, %3, 0;"
+      "@enabled cp.async.cg.shared.global [%0], [%1], 16, blank; }" ::"r"(destination),
+      "l"(source), "r"(int(enabled)), "r"(int(blank))
+      : "memory");
+}
+
+DEVICE void copy_word(u32 destination, const void* source, bool enabled, bool blank = false) {
+  asm volatile(
+      "{ .reg .pred enabled, blank; setp.ne.b32 enabled, %2, 0; setp.ne.b32 blank, %3, 0;"
+      "@enabled cp.async.ca.shared.global [%0], [%1], 4, blank; }" ::"r"(destination),
+      "l"(source), "r"(int(enabled)), "r"(int(blank))
+      : "memory");
+}
+
+// Copies the first 0 to 4 bytes of a word, and fills the rest with zeros.
+DEVICE void copy_part_of_word(u32 destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// An L2 policy. Data that is read once should not push out what will be read again.
+DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// The driver's description of a five-dimensional tensor and of the box that TMA copies from it.
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+  // What lies outside the tensor arrives as zeros, and counts among the barrier's bytes.
+  DEVICE void load_box(u32 destination, const int (&at)[5], const MemoryBarrier& landed,
+                       u64 policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+        "l"(this), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(landed.address()), "l"(policy)
+        : "memory");
+  }
+};

@@ -1,0 +1,21 @@
+// Programmatic dependent launch: a kernel may start while the one before it still runs.
+//
+// What the previous kernel wrote must be read after the wait, and never through `__restrict__` or
+// `__ldg`: the compiler moves such loads above it.
+#pragma once
+
+#include "ptx/types.cuh"
+
+// Returns once the previous kernel has ended and its writes are visible.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start early. It publishes nothing.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

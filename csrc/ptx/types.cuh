@@ -1,0 +1,54 @@
+// Basic types and arithmetic. No source includes a toolkit header, so NVRTC alone can build them.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define CONSTEXPR __host__ __device__ constexpr
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 kAllLanes = ~0u;
+
+CONSTEXPR int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+CONSTEXPR int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+CONSTEXPR int smaller(int a, int b) { return a < b ? a : b; }
+CONSTEXPR int larger(int a, int b) { return a > b ? a : b; }
+
+DEVICE float infinity() { return __int_as_float(0x7f800000); }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is the same in all lanes.
+DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+// True in one lane of a warp that calls it as a whole.
+DEVICE bool elect_one_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Hides how a value came about. Otherwise ptxas saves its register by working it out again in
+// every pass of a loop. The whole warp must call it.
+DEVICE u32 computed_once(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
+// The maximum over each aligned run of kLanes lanes. The whole warp must call it.
+template <int kLanes = 32>
+DEVICE float max_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}

@@ -1,0 +1,193 @@
+// A warp chooses one token's experts. Lane i ends up with slot i.
+#pragma once
+
+#include "routing/params.cuh"
+
+struct Choice {
+  int id;
+  float weight;
+};
+
+// Keys are floats mapped so that unsigned integers order alike, with room below for two marks.
+constexpr u32 kUnavailable = 0, kNotANumber = 1;
+
+DEVICE u32 to_key(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? kNotANumber : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// Expert 32j + lane is element j of a lane.
+template <int kPerLane>
+class Chooser {
+ public:
+  DEVICE Chooser(const ChoiceParams& params, int token)
+      : params_(params), first_logit_(token * params.logits_stride) {}
+
+  DEVICE Choice choose() {
+    compute_keys();
+    if (params_.top_groups < params_.groups) drop_weak_groups();
+    const int lane = lane_index();
+    int id = params_.experts + lane - params_.top_k;  // the shared experts follow the routed ones
+    for (int slot = 0; slot < params_.top_k; ++slot) {
+      const int best = take_best();
+      if (lane == slot) id = best;
+    }
+    const float weight = weight_of(id, lane < params_.top_k);
+    return {id, lane < params_.top_k ? weight : 1};
+  }
+
+ private:
+  static DEVICE int expert(int j) { return 32 * j + lane_index(); }
+  DEVICE bool exists(int j) const { return expert(j) < params_.experts; }
+
+  DEVICE float logit(int expert) const {
+    return load_float(params_.logits, params_.logits_dtype, first_logit_ + expert);
+  }
+
+  DEVICE float score(float logit) const {
+    switch (params_.scoring) {
+      case Scoring::kSoftmax:
+        return __fdividef(expf(logit - largest_logit_), softmax_sum_);
+      case Scoring::kSigmoid:
+        return __frcp_rn(1 + expf(-logit));
+      case Scoring::kSqrtSoftplus:
+        return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+      default:
+        return logit;
+    }
+  }
+
+  // Every load is issued before the first is used, so a token waits for memory once.
+  DEVICE void load_row(const void* data, Dtype dtype, i64 first, u32 (&bits)[kPerLane]) const {
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      bits[j] = data && exists(j) ? load_bits(data, dtype, first + expert(j)) : 0;
+    }
+  }
+
+  DEVICE void compute_keys() {
+    u32 bias[kPerLane];
+    load_row(params_.logits, params_.logits_dtype, first_logit_, keys_);
+    load_row(params_.bias, params_.bias_dtype, 0, bias);
+    float values[kPerLane];
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) values[j] = from_bits(keys_[j], params_.logits_dtype);
+    const bool uses_scores = params_.select_on_score || !normalizes();
+    if (params_.scoring == Scoring::kSoftmax && uses_scores) sum_softmax(values);
+    if (params_.select_on_score) {
+#pragma unroll
+      for (float& value : values) value = score(value);
+    }
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      // Adding the bias, or zero, also makes -0 tie with +0.
+      const float biased = values[j] + from_bits(bias[j], params_.bias_dtype);
+      keys_[j] = exists(j) ? to_key(biased) : kUnavailable;
+    }
+  }
+
+  DEVICE void sum_softmax(const float (&logits)[kPerLane]) {
+    float largest = -infinity(), sum = 0;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) largest = exists(j) ? fmaxf(largest, logits[j]) : largest;
+    largest_logit_ = max_over_lanes(largest);
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) sum += exists(j) ? expf(logits[j] - largest_logit_) : 0;
+    softmax_sum_ = sum_over_lanes(sum);
+  }
+
+  // A group's strength is the sum of its best two keys. Lane g holds group g's.
+  DEVICE void drop_weak_groups() {
+    const int lane = lane_index();
+    const u32 size = params_.experts / params_.groups;
+    u32 strength = kUnavailable;
+#pragma unroll 2
+    for (int group = 0; group < params_.groups; ++group) {
+      u32 first = kUnavailable, second = kUnavailable;
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const u32 key = expert(j) - group * size < size ? keys_[j] : kUnavailable;
+        second = max(second, min(first, key));
+        first = max(first, key);
+      }
+      const u32 best = __reduce_max_sync(kAllLanes, first);
+      const bool tied = __popc(__ballot_sync(kAllLanes, first == best)) > 1;
+      const u32 next = __reduce_max_sync(kAllLanes, first == best && !tied ? second : first);
+      if (lane == group) strength = to_key(from_key(best) + from_key(next));
+    }
+    int stronger = 0;
+    for (int group = 0; group < params_.groups; ++group) {
+      const u32 other = __shfl_sync(kAllLanes, strength, group);
+      stronger += other > strength || (other == strength && group < lane);
+    }
+    const u32 kept = __ballot_sync(kAllLanes, stronger < params_.top_groups);
+    const u32 reciprocal = (1u << 20) / size + 1;  // divides exactly up to 1,024 experts
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      if (!(kept >> (expert(j) * reciprocal >> 20 & 31) & 1)) keys_[j] = kUnavailable;
+    }
+  }
+
+  // Ties go to the lower index.
+  DEVICE int take_best() {
+    u32 key = keys_[0], at = expert(0);
+#pragma unroll
+    for (int j = 1; j < kPerLane; ++j) {
+      if (keys_[j] > key) key = keys_[j], at = expert(j);
+    }
+    const u32 best = __reduce_min_sync(kAllLanes, key == __reduce_max_sync(kAllLanes, key) ? at : ~0u);
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      if (best == expert(j)) keys_[j] = kUnavailable;
+    }
+    return best;
+  }
+
+  DEVICE bool normalizes() const { return params_.normalization != Normalization::kNone; }
+
+  DEVICE float weight_of(int id, bool chosen) const {
+    const float own = chosen ? logit(id) : -infinity();
+    if (!normalizes()) return params_.scale * score(own);
+    if (params_.scoring == Scoring::kSoftmax) {
+      const float power = expf(own - from_key(__reduce_max_sync(kAllLanes, to_key(own))));
+      return params_.scale * power / sum_over_lanes(power);
+    }
+    const float value = chosen ? score(own) : 0, sum = sum_over_lanes(value);
+    const bool floors = params_.normalization == Normalization::kFloorSum;
+    return params_.scale * value / (floors ? fmaxf(sum, 1e-20f) : sum + 1e-20f);
+  }
+
+  const ChoiceParams& params_;
+  i64 first_logit_;
+  float largest_logit_ = 0, softmax_sum_ = 1;
+  u32 keys_[kPerLane];
+};
+
+DEVICE Choice given_choice(const ChoiceParams& params, int slot) {
+  if (params.packed) {
+    const int word = static_cast<const int*>(params.ids)[slot];
+    return {word >> 16, Bf16::unpack(word).x};
+  }
+  const i64 id = params.ids_dtype == Dtype::kInt64 ? static_cast<const i64*>(params.ids)[slot]
+                                                   : static_cast<const int*>(params.ids)[slot];
+  const float weight = params.weights ? load_float(params.weights, params.weights_dtype, slot) : 1;
+  return {id == int(id) ? int(id) : -1, weight};
+}
+
+// The whole warp calls this. Lanes past the token's slots get nothing of use.
+template <int kPerLane>
+DEVICE Choice choose(const ChoiceParams& params, int token) {
+  const int slot = token * params.slots + min(lane_index(), params.slots - 1);
+  Choice choice = params.logits ? Chooser<kPerLane>(params, token).choose() : given_choice(params, slot);
+  choice.weight = from_bits(to_bits(choice.weight, params.weights_dtype), params.weights_dtype);
+  if (lane_index() >= params.slots) return choice;
+  if (params.weights_out) store_float(params.weights_out, params.weights_dtype, slot, choice.weight);
+  if (params.ids_out && params.ids_dtype == Dtype::kInt16) {
+    static_cast<short*>(params.ids_out)[slot] = choice.id;
+  } else if (params.ids_out) {
+    static_cast<int*>(params.ids_out)[slot] = choice.id;
+  }
+  return choice;
+}

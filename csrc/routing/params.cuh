@@ -1,0 +1,61 @@
+// The argument of the routing kernels, in three parts: choose, sort, convert.
+#pragma once
+
+#include "formats/dtype.cuh"
+#include "routing/tile.cuh"
+
+enum class Scoring : int { kSoftmax, kSigmoid, kIdentity, kSqrtSoftplus };
+enum class Normalization : int { kNone, kAddToSum, kFloorSum };
+
+// Either `logits` and a rule, or `ids` and `weights` that are already chosen.
+struct ChoiceParams {
+  const void* logits;
+  const void* bias;
+  const void* ids;
+  const void* weights;  // optional
+  void* ids_out;        // optional copies for the caller
+  void* weights_out;
+  i64 logits_stride;
+  int tokens, slots;  // slots of one token
+  int experts, top_k, groups, top_groups;
+  int select_on_score, packed;
+  float scale;
+  Scoring scoring;
+  Normalization normalization;
+  Dtype logits_dtype, bias_dtype, ids_dtype, weights_dtype;
+};
+
+struct SortParams {
+  const int* expert_map;  // optional: global id -> local expert
+  int* counts;            // [blocks, local_experts]: how many slots each block gave each expert
+  int* placements;        // by slot
+  float* slot_weights;    // null if there is only the choice to make
+  int* row_of_slot;       // the slot's own number, or -1 where it is empty
+  int* token_of_row;
+  int* slot_of_row;
+  TokenTile* up_tiles;
+  TokenTile* down_tiles;
+  int* totals;  // up tiles, down tiles, rows
+  int first_slot;  // of this chunk of the batch
+  int first_expert, local_experts, expert_map_size;
+  int blocks, block_tokens, sorts_in_route;
+  int up_tile_tokens, up_token_step, down_tile_tokens, down_token_step;
+};
+
+struct ConvertParams {
+  const u8* source;
+  const u8* source_scales;  // of MXFP8 and NVFP4 sources
+  const float* static_scale;
+  const int* row_count;  // optional: how many of `rows` are in use
+  u8* target;
+  float* target_scales;
+  i64 source_stride, target_stride;  // bytes
+  int rows, columns;
+  int first_row, swizzled_scales;  // of `source_scales`, which is not cut into chunks
+};
+
+struct RouteParams {
+  ChoiceParams choice;
+  SortParams sort;
+  ConvertParams convert;
+};

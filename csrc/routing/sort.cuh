@@ -1,0 +1,93 @@
+// A counting sort of the slots by expert, which needs no zeroed memory.
+//
+// Each block counts its own tokens' slots, and numbers them within each expert. Given all blocks'
+// counts, it then knows their rows. The order within an expert varies between runs; no result does,
+// since a row's maths does not depend on its place.
+#pragma once
+
+#include "routing/params.cuh"
+
+constexpr int kMostExperts = 1024;
+constexpr int kEmptySlot = -1;
+
+DEVICE int local_expert(const SortParams& params, int id) {
+  u32 local = u32(id) - params.first_expert;
+  if (params.expert_map) local = u32(id) < params.expert_map_size ? params.expert_map[id] : ~0u;
+  return local < params.local_experts ? int(local) : kEmptySlot;
+}
+
+// A placement is a slot's expert and its number among the block's slots of that expert.
+DEVICE int place(int* counts, int expert) {
+  return expert == kEmptySlot ? kEmptySlot : atomicAdd(counts + expert, 1) * kMostExperts + expert;
+}
+
+struct Totals {
+  int rows, up_tiles, down_tiles;
+
+  DEVICE Totals operator+(Totals other) const {
+    return {rows + other.rows, up_tiles + other.up_tiles, down_tiles + other.down_tiles};
+  }
+  template <class Function>
+  DEVICE Totals each(Function function) const {
+    return {function(rows), function(up_tiles), function(down_tiles)};
+  }
+};
+
+// The sum over this thread and all before it in the block.
+DEVICE Totals running_sum(Totals sum) {
+  __shared__ Totals of_warp[32];
+  const int lane = lane_index(), warp = threadIdx.x / 32;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Totals earlier = sum.each([=](int n) { return __shfl_up_sync(kAllLanes, n, distance); });
+    if (lane >= distance) sum = sum + earlier;
+  }
+  if (lane == 31) of_warp[warp] = sum;
+  __syncthreads();
+  const Totals earlier = lane < warp ? of_warp[lane] : Totals{};
+  return sum + earlier.each([](int n) { return __reduce_add_sync(kAllLanes, n); });
+}
+
+// Cuts an expert's rows into tiles of about equal size, so that none is nearly empty.
+DEVICE void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row, int rows) {
+  const int size = count > 1 ? round_up(ceil_div(rows, count), step) : rows;
+  for (int i = 0; i < count; ++i) {
+    tiles[i] = TokenTile::of(expert, first_row + i * size, min(size, rows - i * size));
+  }
+}
+
+// Thread e gives expert e's rows: in all, and in the blocks before this one. `placements` are this
+// block's; `starts` is shared memory for one int an expert.
+DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, const int* placements,
+                        int* starts) {
+  const SortParams& params = route.sort;
+  const int expert = threadIdx.x;
+  const Totals own{rows, ceil_div(rows, params.up_tile_tokens),
+                   ceil_div(rows, params.down_tile_tokens)};
+  const Totals end = running_sum(own);
+  const int first_row = end.rows - rows;
+  starts[expert] = first_row + earlier_rows;
+  __syncthreads();
+
+  if (blockIdx.x == 0) {
+    write_tiles(params.up_tiles + end.up_tiles - own.up_tiles, own.up_tiles, params.up_token_step,
+                expert, first_row, rows);
+    write_tiles(params.down_tiles + end.down_tiles - own.down_tiles, own.down_tiles,
+                params.down_token_step, expert, first_row, rows);
+    if (expert == params.local_experts - 1) {
+      params.totals[0] = end.up_tiles;
+      params.totals[1] = end.down_tiles;
+      params.totals[2] = end.rows;
+    }
+  }
+
+  const int first_token = blockIdx.x * params.block_tokens, slots = route.choice.slots;
+  const int block_slots = min(params.block_tokens, route.choice.tokens - first_token) * slots;
+  for (int i = threadIdx.x; i < block_slots; i += blockDim.x) {
+    const int placement = placements[i], slot = first_token * slots + i;
+    if (placement == kEmptySlot) continue;
+    const int row = starts[placement % kMostExperts] + placement / kMostExperts;
+    params.slot_of_row[row] = slot;
+    params.token_of_row[row] = slot / slots;
+  }
+}

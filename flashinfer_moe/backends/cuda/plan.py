@@ -1,0 +1,190 @@
+"""From a layer's shape and a token count to its kernels and their grids. No GPU is involved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flashinfer_moe.backends.cuda import tiles
+from flashinfer_moe.backends.cuda.shape import LayerShape
+from flashinfer_moe.backends.cuda.tiles import Tactic
+from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels import routing
+from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED, Gemm, Output, gen_gemm_module
+from flashinfer_moe.kernels.routing import Conversion
+from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round_up
+
+# Up to here one block both routes and sorts, which beats a second launch.
+_ONE_BLOCK_TOKENS = 16
+_LEAST_BLOCK_TOKENS = 8
+
+
+class RowOrder(NamedTuple):
+    """Where a gated matrix keeps a feature's two rows; gemm/params.cuh has the formula."""
+
+    group_step: int
+    row_step: int
+    half_step: int
+    shuffle: int  # what is then left of the layout's shuffle, among the features
+
+
+def row_order(layout: Layout, features: int, gated: bool) -> RowOrder:
+    if not (gated and layout.gate_order.interleaved):
+        return RowOrder(8, 1, features if gated else 0, layout.shuffle)
+    if not layout.shuffle:
+        return RowOrder(16, 2, 1, 0)
+    # Either shuffle puts interleaved neighbours eight rows apart.
+    return RowOrder(16, 1, 8, 16 if layout.shuffle == 32 else 0)
+
+
+@dataclass(frozen=True)
+class RoutePlan:
+    bucket: int
+    source: Format
+    conversion: Conversion
+    blocks: int  # that choose experts
+    block_tokens: int
+    conversion_blocks: int
+    threads: int
+    sorts: bool  # with no sort kernel
+
+    def spec(self, arch: str) -> JitSpec:
+        return routing.gen_route_module(self.bucket, self.source, self.conversion, arch)
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
+class GemmPlan:
+    gemm: Gemm
+    tactic: Tactic
+    features: int
+    output_columns: int
+    scale_columns: int
+    row_order: RowOrder
+    most_work: int  # an upper bound on the pairs of tiles
+
+    def blocks(self, multiprocessors: int) -> int:
+        return min(self.most_work, self.tactic.blocks_per_sm * multiprocessors)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A layer is route, [sort,] up, [requantize,] down and finalize."""
+
+    shape: LayerShape
+    route: RoutePlan
+    up: GemmPlan
+    requantize: Conversion
+    down: GemmPlan
+
+    def specs(self, arch: str) -> dict[str, JitSpec]:
+        specs = {
+            "route": self.route.spec(arch),
+            "up": gen_gemm_module(self.up.gemm, arch),
+            "down": gen_gemm_module(self.down.gemm, arch),
+            "finalize": routing.gen_finalize_module(self.shape.dtype, arch),
+        }
+        if not self.route.sorts:
+            specs["sort"] = routing.gen_sort_module(arch)
+        if self.requantize is not Conversion.NONE:
+            specs["requantize"] = routing.gen_requantize_module(self.requantize, arch)
+        return specs
+
+
+def make_plan(
+    shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | None = None
+) -> Plan:
+    up, down = tactics or tiles.choose_tactics(shape, tokens)
+    output, requantize = _up_output(shape, up)
+    route = plan_route(
+        tokens,
+        shape.all_experts,
+        shape.experts,
+        shape.quantized_tokens or shape.dtype,
+        _token_conversion(shape),
+        shape.hidden,
+    )
+    return Plan(
+        shape,
+        route,
+        _plan_gemm(shape, tokens, up, output, is_up=True),
+        requantize,
+        _plan_gemm(shape, tokens, down, Output[shape.dtype.name], is_up=False),
+    )
+
+
+def plan_route(
+    tokens: int,
+    experts: int,
+    local_experts: int = 0,
+    source: Format = Format.BF16,
+    conversion: Conversion = Conversion.NONE,
+    columns: int = 0,
+) -> RoutePlan:
+    buckets = routing.EXPERT_BUCKETS
+    bucket = next((size for size in buckets if experts <= size), buckets[-1])
+    most_threads = routing.route_threads(bucket)
+    # Sorting takes a thread for each local expert.
+    sorts = tokens <= _ONE_BLOCK_TOKENS and local_experts <= most_threads
+    spread = max(_LEAST_BLOCK_TOKENS, ceil_div(tokens, routing.MAX_ROUTING_BLOCKS))
+    block_tokens = tokens if sorts else spread
+    threads = min(max(32 * block_tokens, round_up(local_experts, 32), 128), most_threads)
+    pieces = 0 if conversion is Conversion.NONE else routing.conversion_warps(conversion, columns)
+    return RoutePlan(
+        bucket,
+        source,
+        conversion,
+        ceil_div(tokens, block_tokens),
+        block_tokens,
+        ceil_div(tokens * pieces, threads // 32),
+        threads,
+        sorts,
+    )
+
+
+def _token_conversion(shape: LayerShape) -> Conversion:
+    if shape.format in DECODED:
+        return Conversion.DECODE_ORDER
+    if shape.quantized_tokens or not shape.format.quantized:
+        return Conversion.NONE
+    if shape.format is Format.FP8_BLOCK:
+        return Conversion.BLOCK_FP8
+    return Conversion.STATIC_FP8 if shape.static_scales else Conversion.TOKEN_FP8
+
+
+def _up_output(shape: LayerShape, tactic: Tactic) -> tuple[Output, Conversion]:
+    """What the up GEMM writes, and what another kernel then has to make of it."""
+    if not shape.format.quantized:
+        return Output[shape.format.name], Conversion.NONE
+    if shape.format in DECODED:
+        return Output.BF16, Conversion.NONE
+    if shape.format is Format.FP8_BLOCK:
+        if tactic.tile.rows // (1 + shape.activation.gated) >= FP8_BLOCK_SIZE:
+            return Output.BLOCK_FP8, Conversion.NONE
+        return Output.BF16, Conversion.BLOCK_FP8
+    if shape.static_scales or shape.folded:
+        return Output.STATIC_FP8, Conversion.NONE
+    return Output.BF16, Conversion.TOKEN_FP8
+
+
+def _plan_gemm(
+    shape: LayerShape, tokens: int, tactic: Tactic, output: Output, *, is_up: bool
+) -> GemmPlan:
+    layout = shape.up_layout if is_up else shape.down_layout
+    features = shape.intermediate if is_up else shape.hidden
+    order = row_order(layout, features, is_up and shape.activation.gated)
+    gemm = Gemm(
+        shape.format,
+        shape.activation if is_up else None,
+        output,
+        tactic.tile,
+        order.shuffle,
+        layout.gate_order.up_first,
+        layout.swizzled_scales,
+    )
+    columns = round_up(features, DECODE_SPAN) if is_up and shape.format in DECODED else features
+    slots = tokens * shape.slots
+    token_tiles = min(slots, shape.experts + slots // tactic.tile.tokens)
+    most_work = token_tiles * ceil_div(columns, gemm.features)
+    depth = shape.hidden if is_up else shape.intermediate
+    scale_columns = ceil_div(depth, shape.format.row_block or FP8_BLOCK_SIZE)
+    return GemmPlan(gemm, tactic, features, columns, scale_columns, order, most_work)

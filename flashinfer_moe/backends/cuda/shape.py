@@ -1,0 +1,95 @@
+"""A layer without its tensors: all that decides which kernels it runs on, and whether it can."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from flashinfer_moe.kernels.gemm import DECODED
+from flashinfer_moe.model import ActivationKind, ExpertSet, Format, Layout, plain_format
+
+ARCHS = ("sm_90a",)
+MAX_SIZE = 1 << 17  # of H and I: the kernels count one expert's rows and scales in 32 bits
+_PLAIN = Layout()
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    hidden: int
+    intermediate: int
+    experts: int  # those held here
+    slots: int
+    format: Format
+    activation: ActivationKind
+    static_scales: bool = False  # FP8 activations have given scales, not one for each token
+    dtype: Format = Format.BF16  # of the result, and of tokens that are not quantised
+    up_layout: Layout = _PLAIN
+    down_layout: Layout = _PLAIN
+    routed_experts: int | None = None  # those of the whole layer, if it has more
+    quantized_tokens: Format | None = None
+    folded: bool = False  # the caller has scaled the activation's result for FP8
+
+    @classmethod
+    def of(
+        cls,
+        experts: ExpertSet,
+        slots: int,
+        dtype: torch.dtype,
+        routed_experts: int | None = None,
+        quantized_tokens: Format | None = None,
+    ) -> LayerShape:
+        w13, w2 = experts.w13, experts.w2
+        if routed_experts is None and experts.expert_map is not None:
+            routed_experts = experts.expert_map.shape[0]
+        return cls(
+            w2.rows,
+            w2.columns,
+            w2.num_experts,
+            slots,
+            w13.format,
+            experts.activation.kind,
+            w13.input_scale is not None,
+            plain_format(dtype),
+            w13.layout,
+            w2.layout,
+            routed_experts,
+            quantized_tokens,
+            experts.folded is not None,
+        )
+
+    @property
+    def all_experts(self) -> int:
+        return self.routed_experts or self.experts
+
+
+def arch_refusal(arch: str) -> str | None:
+    if arch in ARCHS:
+        return None
+    return f"the GPU is {arch}; there are kernels for {', '.join(ARCHS)} (Hopper) only"
+
+
+def refusal(shape: LayerShape, arch: str) -> str | None:
+    """Why the layer cannot run on that architecture, or None if it can. Compiles nothing."""
+    if reason := arch_refusal(arch):
+        return reason
+    if Format.FP32 in (shape.format, shape.dtype):
+        return "the weights or tokens are fp32; CUDA takes bf16, fp16 or a quantised format"
+    # TMA wants rows of whole 16 bytes.
+    multiple = 32 if shape.format in DECODED else 16 if shape.format.quantized else 8
+    for name, size in (("hidden", shape.hidden), ("intermediate", shape.intermediate)):
+        if size % multiple or size > MAX_SIZE:
+            return (
+                f"the {name} size is {size}; on CUDA, {shape.format} needs a multiple of "
+                f"{multiple}, up to {MAX_SIZE}"
+            )
+    layout = shape.up_layout
+    if layout.hopper_interleaved or shape.down_layout.hopper_interleaved:
+        return "the layout is hopper_interleaved, which CUDA does not read; use Experts.repack()"
+    in_halves = shape.activation.gated and not layout.gate_order.interleaved
+    if in_halves and layout.shuffle and shape.intermediate % layout.shuffle:
+        return (
+            f"the intermediate size is {shape.intermediate}; on CUDA, shuffled gate and up halves "
+            f"need a multiple of the shuffle, {layout.shuffle}"
+        )
+    return None

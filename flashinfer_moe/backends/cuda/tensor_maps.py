@@ -1,0 +1,75 @@
+"""Describes stored weights to TMA, so that every layout arrives as the same tile."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from flashinfer_moe.backends.cuda.device import aligned_address
+from flashinfer_moe.backends.cuda.plan import GemmPlan
+from flashinfer_moe.jit import check, driver
+
+_MAP_BYTES = 128
+
+
+class Geometry(NamedTuple):
+    """Five dimensions of bytes, innermost first. The innermost has no stride."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+def weight_geometry(plan: GemmPlan, shape: Sequence[int], strides: Sequence[int], size: int) -> Geometry:
+    """The dimensions that gemm/hopper/loaders.cuh expects, for elements of `size` bytes."""
+    # Weights stored in blocks of columns count as that many narrow matrices.
+    matrices, matrix_stride = math.prod(shape[:-2]), strides[-3] * size
+    row_bytes, row_stride = shape[-1] * size, strides[-2] * size
+    if matrices == 1 or len(shape) == 4:  # PyTorch lets a dimension of one have any stride
+        matrix_stride = shape[-2] * row_stride
+    box_bytes, box_rows = plan.gemm.stage_weight_bytes, plan.gemm.tile.rows
+    if not plan.gemm.gated:
+        return Geometry(
+            (row_bytes, plan.features, 1, 1, matrices),
+            (row_stride, matrix_stride, matrix_stride, matrix_stride),
+            (box_bytes, box_rows, 1, 1, 1),
+        )
+    steps = (plan.row_order.row_step, plan.row_order.half_step, plan.row_order.group_step)
+    return Geometry(
+        (row_bytes, 8, 2, plan.features // 8, matrices),
+        (*(step * row_stride for step in steps), matrix_stride),
+        (box_bytes, 8, 2, box_rows // 16, 1),
+    )
+
+
+def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
+    geometry = _cached_geometry(plan, data.shape, data.stride(), data.element_size())
+    return _encode(data.get_device(), aligned_address(name, data), geometry)
+
+
+_cached_geometry = functools.lru_cache(maxsize=4096)(weight_geometry)
+
+
+@functools.lru_cache(maxsize=8192)
+def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
+    """A map holds an address and sizes, no data, so it cannot go stale."""
+    cuda = driver.api()
+    with driver.current(driver.primary_context(device_number)):
+        result = cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(geometry.sizes),
+            start,
+            [cuda.cuuint64_t(size) for size in geometry.sizes],
+            [cuda.cuuint64_t(stride) for stride in geometry.strides],
+            [cuda.cuuint32_t(size) for size in geometry.box],
+            [cuda.cuuint32_t(1)] * len(geometry.sizes),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{geometry.box[0]}B"],
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    tensor_map = check(result)
+    return ctypes.string_at(tensor_map.getPtr(), _MAP_BYTES)

@@ -1,0 +1,42 @@
+"""Lists the kernel variants that a layer can launch, for warm-up and for ahead-of-time builds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from flashinfer_moe.backends.cuda import tiles
+from flashinfer_moe.backends.cuda.plan import Plan, make_plan, plan_route
+from flashinfer_moe.backends.cuda.shape import LayerShape
+from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.routing import EXPERT_BUCKETS
+
+_ANY_BATCH = 1 << 22
+
+
+def specs_for_layer(shape: LayerShape, arch: str, max_tokens: int | None = None) -> list[JitSpec]:
+    """Everything that any batch of up to `max_tokens` launches."""
+    specs = _specs(plans_for_layer(shape, max_tokens or _ANY_BATCH), arch)
+    alone = plan_route(1, shape.all_experts).spec(arch)
+    return list((specs | {alone.name: alone}).values())
+
+
+def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
+    """Everything that a layer of this format, activation and layout launches, whatever its sizes."""
+    plans = [make_plan(shape, _ANY_BATCH, pair) for pair in tiles.all_tactics(shape)]
+    plans += [make_plan(replace(shape, routed_experts=size), 1) for size in EXPERT_BUCKETS]
+    alone = [plan_route(1, size).spec(arch) for size in EXPERT_BUCKETS]
+    return list((_specs(plans, arch) | {spec.name: spec for spec in alone}).values())
+
+
+def plans_for_layer(shape: LayerShape, max_tokens: int) -> Iterator[Plan]:
+    """One plan for each combination of kernels that batches of up to `max_tokens` get."""
+    seen = set()
+    for tokens in (*tiles.token_counts_to_try(max_tokens), max_tokens):
+        plan = make_plan(shape, tokens)
+        kernels = (plan.up.gemm, plan.down.gemm, plan.route.sorts)
+        if kernels not in seen:
+            seen.add(kernels)
+            yield plan
+
+
+def _specs(plans: Iterable[Plan], arch: str) -> dict[str, JitSpec]:
+    return {spec.name: spec for plan in plans for spec in plan.specs(arch).values()}

@@ -1,0 +1,92 @@
+"""Where a call's scratch data lies, and how many tokens at a time fit in a given amount."""
+
+import bisect
+import functools
+import itertools
+import os
+from typing import NamedTuple
+
+from flashinfer_moe.backends.cuda.shape import LayerShape
+from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED
+from flashinfer_moe.kernels.routing import MAX_ROUTING_BLOCKS
+from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, ceil_div, round_up
+
+ALIGNMENT = 256
+LIMIT_VARIABLE = "FLASHINFER_MOE_MAX_WORKSPACE_MB"
+_DEFAULT_LIMIT_MB = 4096
+_MAX_SLOTS = 1 << 22  # keeps every count of tiles and warps within 32 bits
+
+
+class Offsets(NamedTuple):
+    """Of each part, in bytes. They depend on no tactic, and grow with the tokens."""
+
+    totals: int
+    up_tiles: int
+    down_tiles: int
+    counts: int
+    placements: int
+    slot_weights: int
+    row_of_slot: int
+    token_of_row: int
+    slot_of_row: int
+    token_scales: int
+    activation_scales: int
+    activations: int
+    # The down GEMM's results overwrite the next two parts, which it no longer needs.
+    converted_tokens: int
+    unquantized_activations: int
+    end: int
+
+    @property
+    def results(self) -> int:
+        return self.converted_tokens
+
+
+def operand_bytes(format: Format, columns: int) -> int:
+    """Of one row of activations, as a GEMM with such weights reads it."""
+    if format in DECODED:
+        return 2 * round_up(columns, DECODE_SPAN)
+    return columns if format.quantized else 2 * columns
+
+
+@functools.lru_cache(maxsize=4096)
+def lay_out(shape: LayerShape, tokens: int) -> Offsets:
+    format, slots = shape.format, tokens * shape.slots
+    fp8 = format.quantized and format not in DECODED
+    tiles = 8 * (slots // 8 + shape.experts)
+    sizes = [
+        12,
+        tiles,
+        tiles,
+        4 * min(tokens, MAX_ROUTING_BLOCKS) * shape.experts,
+        *[4 * slots] * 5,
+        fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
+        fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
+        slots * operand_bytes(format, shape.intermediate),
+        format.quantized * tokens * operand_bytes(format, shape.hidden),
+        fp8 * slots * 2 * shape.intermediate,
+    ]
+    starts = itertools.accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
+    offsets = Offsets(*starts)
+    return offsets._replace(end=max(offsets.end, offsets.results + slots * 2 * shape.hidden))
+
+
+def needed_bytes(shape: LayerShape, tokens: int) -> int:
+    """With room to align a buffer that starts anywhere."""
+    return lay_out(shape, tokens).end + ALIGNMENT
+
+
+def default_limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MB)
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"{LIMIT_VARIABLE} is {text!r}; expected a positive whole number")
+    return int(text) << 20
+
+
+@functools.lru_cache(maxsize=4096)
+def chunk_tokens(shape: LayerShape, tokens: int, limit: int) -> int:
+    """The size of the fewest equal chunks that each fit in `limit` bytes; 0 if one token does not."""
+    most = min(tokens, _MAX_SLOTS // shape.slots)
+    if needed_bytes(shape, most) > limit:
+        most = bisect.bisect_right(range(1, most), limit, key=lambda n: needed_bytes(shape, n))
+    return most and ceil_div(tokens, ceil_div(tokens, most))

@@ -1,0 +1,172 @@
+"""Variants of the grouped GEMM: what they compute, their tiles, and the resources those take."""
+
+import functools
+from dataclasses import dataclass
+from enum import Enum
+
+from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.params import Params
+from flashinfer_moe.kernels.source import camel_case, kernel_spec
+from flashinfer_moe.kernels.wgmma import wgmma_header
+from flashinfer_moe.model import ActivationKind, Format, ceil_div, round_up
+
+GEMM_PARAMS = Params("gemm/params.cuh", "GemmParams")
+
+# Formats that are decoded to BF16 in registers, and the bytes of their scales for 64 weights.
+DECODED = {Format.NVFP4: 4, Format.MXFP4: 2, Format.MXFP8: 2, Format.MXINT4: 4}
+DECODE_SPAN = 64
+
+_SHARED_PER_SM = 228 * 1024
+_SHARED_RESERVED_PER_BLOCK = 1024
+_MOST_STAGES = 16
+
+
+class Output(Enum):
+    """What a GEMM writes. The values are the policies of gemm/outputs.cuh."""
+
+    BF16 = "Store16Bit<Bf16>"
+    FP16 = "Store16Bit<Fp16>"
+    STATIC_FP8 = "StoreStaticFp8"
+    BLOCK_FP8 = "StoreBlockFp8"
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How a GEMM cuts its work. gemm/hopper/shape.cuh explains the terms."""
+
+    tokens: int
+    warpgroups: int = 1
+    boxes: int = 1  # of 64 weight rows, for each warpgroup
+    teams: int = 1
+    resident: int = 1  # blocks that fit one SM together
+    steps: int = 1
+    token_step: int = 8  # between the widths of MMA that are compiled
+    widths: int = 16  # at most this many of them
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.boxes * self.warpgroups // self.teams
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def mma_widths(self) -> range:
+        return range(self.tokens, 0, -self.token_step)[: self.widths]
+
+    @property
+    def name(self) -> str:
+        return (
+            f"n{self.tokens}_{len(self.mma_widths)}x{self.token_step}_"
+            f"g{self.warpgroups}b{self.boxes}t{self.teams}r{self.resident}s{self.steps}"
+        )
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Everything that changes a GEMM's code."""
+
+    format: Format
+    activation: ActivationKind | None  # None for the down GEMM
+    output: Output
+    tile: Tile
+    shuffle: int = 0  # of the features, which the epilogue undoes
+    up_first: bool = False
+    swizzled_scales: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gated
+
+    @property
+    def features(self) -> int:
+        """Of one tile."""
+        return self.tile.rows // 2 if self.gated else self.tile.rows
+
+    @property
+    def stage_weight_bytes(self) -> int:
+        """Of one row."""
+        decoded = self.format in DECODED
+        return self.tile.steps * (DECODE_SPAN // self.format.packing if decoded else 128)
+
+    @functools.cached_property
+    def stages(self) -> int:
+        room = _SHARED_PER_SM // self.tile.resident - _SHARED_RESERVED_PER_BLOCK
+        fitting = (n for n in range(_MOST_STAGES, 1, -1) if self._shared_bytes(n) <= room)
+        return next(fitting, 2)
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.stages)
+
+    def _shared_bytes(self, stages: int) -> int:
+        """An upper bound, which the kernel checks when it is compiled."""
+        tile = self.tile
+        operands = tile.rows * self.stage_weight_bytes + tile.steps * tile.tokens * 128
+        barriers, scales = 16, 1
+        if self.format is Format.FP8_BLOCK:
+            scales = 4 * tile.tokens + 32
+        elif self.format in DECODED:
+            slack = 0 if self.swizzled_scales else 3
+            scales = tile.rows * round_up(tile.steps * DECODED[self.format] + slack, 4)
+        warpgroup_features = self.features * tile.teams // tile.warpgroups
+        buffers = min(ceil_div(tile.tokens * warpgroup_features, 2048), 2)
+        writer = tile.warpgroups * (buffers * 4096 + 8 * tile.tokens)
+        return round_up(stages * (operands + barriers + scales) + writer, 1024)
+
+
+def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
+    tile, decoded = gemm.tile, gemm.format in DECODED
+    consumer_registers, producer_registers = _registers(tile)
+    config = {
+        "format": f"{camel_case(gemm.format)}Weights",
+        "activation": camel_case(gemm.activation or ActivationKind.IDENTITY),
+        "output": gemm.output.value,
+        "is_up": gemm.activation is not None,
+        "shuffle": gemm.shuffle,
+        "gate_first": not gemm.up_first,
+        "swizzled_scales": gemm.swizzled_scales,
+        "tokens": tile.tokens,
+        "token_step": tile.token_step,
+        "fewest_tokens": tile.mma_widths[-1],
+        "warpgroups": tile.warpgroups,
+        "boxes": tile.boxes,
+        "teams": tile.teams,
+        "steps": tile.steps,
+        "stages": gemm.stages,
+        "resident_blocks": tile.resident,
+        "shared_bytes": gemm.shared_bytes,
+        "consumer_registers": consumer_registers,
+        "producer_registers": producer_registers,
+    }
+    sixteen_bit = "f16" if gemm.format is Format.FP16 else "bf16"
+    operand = "e4m3" if gemm.format.quantized and not decoded else sixteen_bit
+    header = wgmma_header(operand, tile.mma_widths, from_registers=decoded)
+    return kernel_spec(_name(gemm, arch), arch, "gemm/hopper/gemm.cu", config, [header])
+
+
+def _registers(tile: Tile) -> tuple[int, int]:
+    """What consumers and producers get after trading, or zeros if the even split is ample."""
+    even = 65536 // (tile.threads * tile.resident) // 8 * 8
+    if even >= 96 + tile.boxes * tile.tokens:
+        return 0, 0
+    producer = 56 if tile.tokens > 64 else 40
+    consumer = (even * (tile.warpgroups + 1) - producer) // tile.warpgroups // 8 * 8
+    return min(consumer, 240), producer
+
+
+def _name(gemm: Gemm, arch: str) -> str:
+    words = [
+        "up" if gemm.activation else "down",
+        arch.replace("_", ""),
+        gemm.format.value,
+        gemm.activation and gemm.activation.value,
+        gemm.output not in (Output.BF16, Output.FP16) and f"to_{gemm.output.name.lower()}",
+        gemm.output is Output.FP16 and gemm.format.quantized and "to_fp16",
+        gemm.up_first and "upfirst",
+        gemm.shuffle and f"shuffle{gemm.shuffle}",
+        gemm.swizzled_scales and "swizzled",
+        gemm.tile.name,
+    ]
+    return "_".join(str(word) for word in words if word)
