@@ -44,8 +44,11 @@ def refuse_other_than(name: str, value: object, *implemented: object) -> None:
 def rename_subject(error: Exception, names: Mapping[str, str]) -> None:
     """Respells the argument that an error starts with, and the one it should be "like"."""
     alternatives = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    pattern = rf"(?:^|(?<=like ))(?:{alternatives})\b"
-    error.args = (re.sub(pattern, lambda match: names[match[0]], str(error)),)
+    subject = rf"^(?:{alternatives})(?= (?:is|was|has|starts|gives|requires) )"
+    pattern = rf"{subject}|(?<=like )(?:{alternatives})\b"
+    message, count = re.subn(pattern, lambda match: names[match[0]], str(error))
+    if count:
+        error.args = (message,)
 
 
 def with_argument_names(names: Mapping[str, str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -59,7 +62,7 @@ def with_argument_names(names: Mapping[str, str]) -> Callable[[Callable[P, R]], 
         def renaming(*args: P.args, **kwargs: P.kwargs) -> R:
             try:
                 return function(*args, **kwargs)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, RuntimeError) as error:
                 rename_subject(error, names)
                 raise
 

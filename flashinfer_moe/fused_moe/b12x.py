@@ -296,7 +296,8 @@ class B12xMoEWrapper:
                 raise RuntimeError("capturing run() in a CUDA graph needs use_cuda_graph or out")
             return None
         if self._output is None:  # not before now, so that callers who pass `out` never pay for it
-            self._output = x.new_empty((self.max_num_tokens, self.hidden_size))
+            with torch.inference_mode(False):  # later runs may be outside that mode
+                self._output = x.new_empty((self.max_num_tokens, self.hidden_size))
         return self._output[: x.shape[0]]
 
     def _check_device(self, name: str, tensor: Tensor) -> None:

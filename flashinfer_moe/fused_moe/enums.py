@@ -91,6 +91,8 @@ class SfLayout(IntEnum):
 
 def member(enum: type[E], name: str, value: int) -> E:
     """The member that argument `name` stands for, given as a member or as its integer."""
+    if isinstance(value, enum):
+        return value
     try:
         return enum(value)
     except ValueError:

@@ -100,7 +100,9 @@ def test_only_a_graph_wrapper_reuses_its_result(device):
     tensors = nvfp4_tensors(problem, device)
     for reuses in (False, True):
         wrapper = wrapper_of(problem, device, use_cuda_graph=reuses, max_num_tokens=16)
-        first, second = wrapper.run(**tensors), wrapper.run(**tensors)
+        with torch.inference_mode():
+            first = wrapper.run(**tensors)
+        second = wrapper.run(**tensors)
         assert (first.data_ptr() == second.data_ptr()) == reuses
         problem.check(second)
 

@@ -108,3 +108,10 @@ def test_unimplemented_options(format, routed, name, value):
         arguments["gemm2_weights"] = arguments["gemm2_weights"][:, :, :128].contiguous()
     with pytest.raises(NotImplementedError, match=f"^{name}"):
         function(**arguments | {name: value})
+
+
+def test_a_tensor_that_needs_a_gradient_is_named():
+    function, arguments = call_of("bf16")
+    arguments["gemm2_weights"].requires_grad_()
+    with pytest.raises(RuntimeError, match=r"^gemm2_weights requires a gradient"):
+        function(**arguments)
