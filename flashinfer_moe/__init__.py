@@ -19,6 +19,8 @@ from flashinfer_moe.model import (
 )
 from flashinfer_moe.ops import moe, route, routed_moe, warmup, workspace_size
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Activation",
     "ActivationKind",
