@@ -26,10 +26,10 @@ def as_member(name: str, value: object, enum: type[Member]) -> Member:
     """The member of `enum` that `value` is or spells."""
     if isinstance(value, enum):
         return value
-    for member in enum:
-        if member.value == value:
-            return member
-    raise ValueError(f"{name} is {value!r}; expected one of {', '.join(enum)}")
+    try:
+        return enum(value)
+    except ValueError:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(enum)}") from None
 
 
 def initialize(frozen: object, **fields: object) -> None:

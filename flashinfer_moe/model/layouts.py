@@ -76,18 +76,18 @@ class Layout:
         """Puts dimension `dim` in the stored order."""
         if not self.permutes_rows:
             return logical
-        return logical.index_select(dim, self.row_order(logical.shape[dim], logical.device))
+        return _select(logical, dim, self.row_order(logical.shape[dim], logical.device))
 
     def logical_rows(self, stored: Tensor, dim: int = 0) -> Tensor:
         """Puts dimension `dim` back in the logical order."""
         if not self.permutes_rows:
             return stored
-        return stored.index_select(dim, self.row_order(stored.shape[dim], stored.device).argsort())
+        return _select(stored, dim, self.row_order(stored.shape[dim], stored.device).argsort())
 
 
 def to_k_blocks(matrix: Tensor, block: int) -> Tensor:
     """[..., R, C] -> [..., C / block, R, block]."""
-    return matrix.unflatten(-1, (-1, block)).transpose(-3, -2).contiguous()
+    return torch.unflatten(matrix, -1, (-1, block)).transpose(-3, -2).contiguous()
 
 
 def from_k_blocks(blocked: Tensor) -> Tensor:
@@ -148,6 +148,12 @@ def deinterleave_hopper_weights(interleaved: Tensor) -> Tensor:
     words = _move_bits(interleaved, [_HOPPER_BITS.index(bit) for bit in range(32)])
     tiles = words.view(-1, 2, 8, words.shape[-1] // 16, 4, 2, 2)  # _ n r m l b a
     return tiles.permute(0, 6, 2, 3, 1, 5, 4).reshape(words.shape)
+
+
+def _select(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """As bytes where they are, since not every indexing kernel of torch takes FP8."""
+    source = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return source.index_select(dim, indices).view(tensor.dtype)
 
 
 def _move_bits(data: Tensor, targets: list[int]) -> Tensor:

@@ -223,13 +223,12 @@ def test_hopper_interleaved_layout_runs_on_the_cpu_only(device):
             check(experts)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-def test_every_fp4_code_decodes_exactly_under_every_scale(format):
+def test_every_fp4_code_decodes_exactly_under_every_scale(device, format):
     """One-hot tokens and an identity w2 copy the decoded w13 to the result."""
     block, size = fm.Format(format).row_block, 256
-    # Every finite E4M3 scale; every UE8M0 scale whose products, 0.5 to 6 times it, are normal.
-    scale_bytes = torch.arange(127) if format == "nvfp4" else torch.arange(2, 253)
+    # Every finite E4M3 scale; every UE8M0 scale whose products BF16 holds, subnormals too.
+    scale_bytes = torch.arange(127 if format == "nvfp4" else 253)
     rows = scale_bytes[torch.arange(size) % len(scale_bytes)].byte()
     codes = (torch.arange(size) + torch.arange(size)[:, None]).remainder(16).byte()
     unit = torch.full_like(rows, 0x38 if format == "nvfp4" else 127)
@@ -240,8 +239,8 @@ def test_every_fp4_code_decodes_exactly_under_every_scale(format):
         return fm.Weight(data[None], format, block_scale=block_scale[None])
 
     w13, w2 = weight(codes, rows), weight(2 * torch.eye(size, dtype=torch.uint8), unit)
-    experts = fm.Experts(w13, w2, "identity").to("cuda").repack()
-    x = torch.eye(size, dtype=torch.bfloat16, device="cuda")
-    ids = torch.zeros(size, 1, dtype=torch.int32, device="cuda")
+    experts = fm.Experts(w13, w2, "identity").to(device).repack()
+    x = torch.eye(size, dtype=torch.bfloat16, device=device)
+    ids = torch.zeros(size, 1, dtype=torch.int32, device=device)
     result = fm.routed_moe(x, None, ids, experts)
     torch.testing.assert_close(result.float().cpu(), w13.dequantize()[0].T, rtol=0, atol=0)

@@ -16,7 +16,8 @@ def assert_close_per_token(actual, expected, tolerance):
     wrong = (~(errors <= tolerance)).nonzero().flatten()  # NaN is wrong too
     assert len(wrong) == 0, (
         f"{len(wrong)} of {len(errors)} tokens are off by more than {tolerance:.2%}, "
-        f"at worst by {errors.max():.2%}; the first are {wrong[:12].tolist()}"
+        f"at worst by {errors.max():.2%} (median {errors.median():.2%}); "
+        f"the first are {wrong[:12].tolist()}"
     )
 
 
