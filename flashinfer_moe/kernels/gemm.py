@@ -40,6 +40,7 @@ class Tile:
     teams: int = 1
     resident: int = 1  # blocks that fit one SM together
     steps: int = 1
+    cluster: int = 1  # blocks that share their weights
     token_step: int = 8  # between the widths of MMA that are compiled
     widths: int = 16  # at most this many of them
 
@@ -59,7 +60,7 @@ class Tile:
     def name(self) -> str:
         return (
             f"n{self.tokens}_{len(self.mma_widths)}x{self.token_step}_"
-            f"g{self.warpgroups}b{self.boxes}t{self.teams}r{self.resident}s{self.steps}"
+            f"g{self.warpgroups}b{self.boxes}t{self.teams}r{self.resident}s{self.steps}c{self.cluster}"
         )
 
 

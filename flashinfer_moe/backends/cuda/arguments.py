@@ -317,7 +317,10 @@ def _up_scalars(experts: ExpertSet) -> bytes:
         folded and folded.multiplier,
         folded and folded.divisor,
         experts.w2.input_scale,
-        *(d if value is None else value for value, d in zip(given, activation.defaults, strict=True)),
+        *(
+            d if value is None else value
+            for value, d in zip(given, activation.defaults, strict=True)
+        ),
     )
     return _weight_scales(experts.w13.scale) + b"".join(map(_per_expert, values))
 

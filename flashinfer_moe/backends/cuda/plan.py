@@ -60,10 +60,13 @@ class GemmPlan:
     output_columns: int
     scale_columns: int
     row_order: RowOrder
-    most_work: int  # an upper bound on the pairs of tiles
+    most_work: int  # an upper bound on the pairs of tiles, or what a cluster takes at a time
 
-    def blocks(self, multiprocessors: int) -> int:
-        return min(self.most_work, self.tactic.blocks_per_sm * multiprocessors)
+    def grid(self, multiprocessors: int) -> tuple[int, int, int]:
+        """Blocks, their threads, and the blocks of a cluster."""
+        tile = self.gemm.tile
+        clusters = min(self.most_work, self.tactic.blocks_per_sm * multiprocessors // tile.cluster)
+        return clusters * tile.cluster, tile.threads, tile.cluster
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,7 @@ class Plan:
         return specs
 
 
-def make_plan(
-    shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | None = None
-) -> Plan:
+def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | None = None) -> Plan:
     up, down = tactics or tiles.choose_tactics(shape, tokens)
     output, requantize = _up_output(shape, up)
     route = plan_route(

@@ -34,6 +34,7 @@ class _Step:
     kernel: Kernel
     blocks: int
     threads: int
+    cluster: int = 1
 
 
 def run(call: Call) -> Tensor | Unfinalized:
@@ -55,11 +56,15 @@ def run(call: Call) -> Tensor | Unfinalized:
     launches = [
         launch
         for first in range(0, tokens, size)
-        for launch in _launches(call, shape, device, first, min(size, tokens - first), start, result)
+        for launch in _launches(
+            call, shape, device, first, min(size, tokens - first), start, result
+        )
     ]
     stream, dependent = device.stream, call.dependent_launch
     for step, params in launches:
-        step.kernel.launch(step.blocks, step.threads, stream, params, dependent=dependent)
+        step.kernel.launch(
+            step.blocks, step.threads, stream, params, cluster=step.cluster, dependent=dependent
+        )
     return result
 
 
@@ -184,15 +189,17 @@ def _load(
     route, slots = plan.route, tokens * shape.slots
     requantize_warps = slots * kernels.conversion_warps(plan.requantize, shape.intermediate)
     finalize_warps = tokens * ceil_div(shape.hidden, kernels.FINALIZE_WARP_COLUMNS)
-    grids = {
+    grids: dict[str, tuple[int, ...]] = {
         "route": (route.blocks + route.conversion_blocks, route.threads),
         "sort": (route.blocks, kernels.SORT_THREADS),
-        "up": (plan.up.blocks(device.multiprocessors), plan.up.gemm.tile.threads),
+        "up": plan.up.grid(device.multiprocessors),
         "requantize": _grid_of_warps(requantize_warps, kernels.REQUANTIZE_THREADS),
-        "down": (plan.down.blocks(device.multiprocessors), plan.down.gemm.tile.threads),
+        "down": plan.down.grid(device.multiprocessors),
         "finalize": _grid_of_warps(finalize_warps, kernels.FINALIZE_THREADS),
     }
-    steps = {name: _Step(kernel, *grids[name]) for name, kernel in _load_kernels(plan, device).items()}
+    steps = {
+        name: _Step(kernel, *grids[name]) for name, kernel in _load_kernels(plan, device).items()
+    }
     return plan, workspace.lay_out(shape, tokens), steps
 
 

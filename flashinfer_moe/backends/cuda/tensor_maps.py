@@ -23,7 +23,9 @@ class Geometry(NamedTuple):
     box: tuple[int, ...]
 
 
-def weight_geometry(plan: GemmPlan, shape: Sequence[int], strides: Sequence[int], size: int) -> Geometry:
+def weight_geometry(
+    plan: GemmPlan, shape: Sequence[int], strides: Sequence[int], size: int
+) -> Geometry:
     """The dimensions that gemm/hopper/loaders.cuh expects, for elements of `size` bytes."""
     # Weights stored in blocks of columns count as that many narrow matrices.
     matrices, matrix_stride = math.prod(shape[:-2]), strides[-3] * size
@@ -67,7 +69,7 @@ def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
             [cuda.cuuint32_t(size) for size in geometry.box],
             [cuda.cuuint32_t(1)] * len(geometry.sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{geometry.box[0]}B"],
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{geometry.box[0]}B"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

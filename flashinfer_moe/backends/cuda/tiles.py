@@ -49,6 +49,11 @@ def choose_tactics(shape: LayerShape, tokens: int) -> tuple[Tactic, Tactic]:
     return tactic, tactic
 
 
+def candidates(shape: LayerShape, tokens: int) -> tuple[list[Tactic], list[Tactic]]:
+    """What is worth timing for the up and for the down GEMM. Any two go together."""
+    return _ladder(shape.format), _ladder(shape.format)
+
+
 def all_tactics(shape: LayerShape) -> list[tuple[Tactic, Tactic]]:
     return [(tactic, tactic) for tactic in _ladder(shape.format)]
 
