@@ -51,5 +51,6 @@ extern "C" __global__ void __launch_bounds__(128)
     }
   }
   if (!active) return;
-  reinterpret_cast<uint4*>(params.out + token * params.out_stride)[chunk] = sum.pack<Config::Number>();
+  reinterpret_cast<uint4*>(params.out + token * params.out_stride)[chunk] =
+      sum.pack<Config::Number>();
 }

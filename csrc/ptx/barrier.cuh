@@ -8,9 +8,7 @@ template <int kThreads>
 struct NamedBarrier {
   int id;
 
-  DEVICE void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-  }
+  DEVICE void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
   DEVICE void arrive() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
   }

@@ -27,7 +27,8 @@ DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 // True in one lane of a warp that calls it as a whole.
 DEVICE bool elect_one_lane() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 

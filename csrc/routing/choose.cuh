@@ -137,7 +137,8 @@ class Chooser {
     for (int j = 1; j < kPerLane; ++j) {
       if (keys_[j] > key) key = keys_[j], at = expert(j);
     }
-    const u32 best = __reduce_min_sync(kAllLanes, key == __reduce_max_sync(kAllLanes, key) ? at : ~0u);
+    const u32 best =
+        __reduce_min_sync(kAllLanes, key == __reduce_max_sync(kAllLanes, key) ? at : ~0u);
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
       if (best == expert(j)) keys_[j] = kUnavailable;
@@ -180,10 +181,12 @@ DEVICE Choice given_choice(const ChoiceParams& params, int slot) {
 template <int kPerLane>
 DEVICE Choice choose(const ChoiceParams& params, int token) {
   const int slot = token * params.slots + min(lane_index(), params.slots - 1);
-  Choice choice = params.logits ? Chooser<kPerLane>(params, token).choose() : given_choice(params, slot);
+  Choice choice =
+      params.logits ? Chooser<kPerLane>(params, token).choose() : given_choice(params, slot);
   choice.weight = from_bits(to_bits(choice.weight, params.weights_dtype), params.weights_dtype);
   if (lane_index() >= params.slots) return choice;
-  if (params.weights_out) store_float(params.weights_out, params.weights_dtype, slot, choice.weight);
+  if (params.weights_out)
+    store_float(params.weights_out, params.weights_dtype, slot, choice.weight);
   if (params.ids_out && params.ids_dtype == Dtype::kInt16) {
     static_cast<short*>(params.ids_out)[slot] = choice.id;
   } else if (params.ids_out) {

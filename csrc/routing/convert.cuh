@@ -21,7 +21,8 @@ DEVICE u32 source_scale(const ConvertParams& params, int row, int column) {
   const i64 swizzled = i64{row / 128} * swizzled_scale_row(128, columns) +
                        swizzled_scale_row(row % 128, columns) +
                        swizzled_scale_column(column / kSpan);
-  return params.source_scales[params.swizzled_scales ? swizzled : i64{row} * columns + column / kSpan];
+  return params
+      .source_scales[params.swizzled_scales ? swizzled : i64{row} * columns + column / kSpan];
 }
 
 struct FromMxfp8 {
@@ -65,7 +66,8 @@ DEVICE void visit_piece(const ConvertParams& params, int row, int piece, Visit v
   const int first = piece * kPieceColumns + lane_index() * 8;
   Chunk chunks[kPieceChunks];
 #pragma unroll
-  for (int i = 0; i < kPieceChunks; ++i) chunks[i] = load_padded<Source>(params, row, first + 256 * i);
+  for (int i = 0; i < kPieceChunks; ++i)
+    chunks[i] = load_padded<Source>(params, row, first + 256 * i);
 #pragma unroll
   for (int i = 0; i < kPieceChunks; ++i) visit(first + 256 * i, chunks[i]);
 }

@@ -35,7 +35,7 @@ struct SortParams {
   int* slot_of_row;
   TokenTile* up_tiles;
   TokenTile* down_tiles;
-  int* totals;  // up tiles, down tiles, rows
+  int* totals;     // up tiles, down tiles, rows
   int first_slot;  // of this chunk of the batch
   int first_expert, local_experts, expert_map_size;
   int blocks, block_tokens, sorts_in_route;

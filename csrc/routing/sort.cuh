@@ -49,7 +49,8 @@ DEVICE Totals running_sum(Totals sum) {
 }
 
 // Cuts an expert's rows into tiles of about equal size, so that none is nearly empty.
-DEVICE void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row, int rows) {
+DEVICE void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row,
+                        int rows) {
   const int size = count > 1 ? round_up(ceil_div(rows, count), step) : rows;
   for (int i = 0; i < count; ++i) {
     tiles[i] = TokenTile::of(expert, first_row + i * size, min(size, rows - i * size));

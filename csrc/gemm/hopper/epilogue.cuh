@@ -18,7 +18,8 @@ class Epilogue {
       const bool exists = row.exists(params);
       bias_bits_[i] = params.bias && exists ? load_bits(params.bias, params.bias_dtype, index) : 0;
       if (Format::kChannelScales) {
-        channel_scales_[i] = exists ? reinterpret_cast<const float*>(params.block_scales)[index] : 0;
+        channel_scales_[i] =
+            exists ? reinterpret_cast<const float*>(params.block_scales)[index] : 0;
       }
     }
   }
@@ -56,7 +57,8 @@ class Epilogue {
     for (int i = 0; i < 2 * kBoxes; ++i) {
       const int box = i / 2, first = i % 2 * 2;
       const Scalar global = first == kGate ? kGateScale : kUpScale;
-      const float scale = common * scalar(global) * (Format::kChannelScales ? channel_scales_[i] : 1);
+      const float scale =
+          common * scalar(global) * (Format::kChannelScales ? channel_scales_[i] : 1);
       const float bias = from_bits(bias_bits_[i], params_.bias_dtype) * unit_of(kRawBias, global);
 #pragma unroll
       for (int j = 0; j < kTileTokens / 8; ++j) {

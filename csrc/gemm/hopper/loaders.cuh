@@ -149,10 +149,12 @@ class ScaleGather<Path::kDecoded> {
       const int first_byte = ((phase + stage * kStageScaleBytes) & ~3) - phase;
 #pragma unroll
       for (int word = 0; word < kStageScaleWords; ++word) {
-        const u32 destination = shared_address(scales.weights) + 4 * (row * kStageScaleWords + word);
+        const u32 destination =
+            shared_address(scales.weights) + 4 * (row * kStageScaleWords + word);
         const int byte = first_byte + 4 * word, left = row_bytes_ - byte;
         if (Config::kSwizzledScales) {  // their padding is zero already
-          const u32 column = swizzled_scale_column(byte / Format::kScaleBytes) * Format::kScaleBytes;
+          const u32 column =
+              swizzled_scale_column(byte / Format::kScaleBytes) * Format::kScaleBytes;
           copy_word(destination, scales_ + column + offsets_[pass], row < kTileRows, left <= 0);
         } else if (row < kTileRows) {
           copy_part_of_word(destination, scales_ + (offsets_[pass] + byte), max(min(left, 4), 0));

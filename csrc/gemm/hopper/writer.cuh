@@ -36,7 +36,8 @@ class Writer {
   DEVICE Writer(const GemmParams& params, const Work& work, Consumer consumer)
       : params_(params), work_(work), consumer_(consumer) {
 #pragma unroll
-    for (int pass = 0; pass < kTokenPasses && !kIsUp; ++pass) slots_[pass] = slot_of(own_token(pass));
+    for (int pass = 0; pass < kTokenPasses && !kIsUp; ++pass)
+      slots_[pass] = slot_of(own_token(pass));
   }
 
   DEVICE void begin(WriterMemory& memory) const {
@@ -54,7 +55,8 @@ class Writer {
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       const int token = own_token(pass);
       float factor = 1;
-      if (params_.row_scales) factor = __ldcg(params_.row_scales + input_row(params_, work_, token));
+      if (params_.row_scales)
+        factor = __ldcg(params_.row_scales + input_row(params_, work_, token));
       if (params_.slot_scales) factor *= __ldcg(params_.slot_scales + slot_of(token));
       if (token < kTileTokens) factors[token] = factor;
     }
@@ -137,7 +139,8 @@ class Writer {
 
   DEVICE void store(const u8* buffer, int first_token, const int* slots) const {
     constexpr int kRowChunks = kCrewFeatures / 8;
-    const int crew_start = consumer_.warpgroup() % kTeamWarpgroups / kCrewWarpgroups * kCrewFeatures;
+    const int crew_start =
+        consumer_.warpgroup() % kTeamWarpgroups / kCrewWarpgroups * kCrewFeatures;
     const u32 chunk = thread() % kRowChunks;
     const int column = work_.first_feature + crew_start + 8 * chunk;
 #pragma unroll
