@@ -69,6 +69,8 @@ def save_tiny_model(name, folder, **save_options):
     )
     for tensor in block.state_dict().values():  # biases start as zeros, which would hide faults
         tensor.copy_(torch.randn_like(tensor).mul(0.2).bfloat16())
+    if name == "gpt_oss":  # older releases of transformers ignore the config and clamp at 7
+        block.experts.limit = config.swiglu_limit
     model.save_pretrained(folder, **save_options)
 
     @torch.no_grad()
