@@ -11,6 +11,7 @@ from flashinfer_moe.model import checks
 
 MAX_EXPERTS = 1024
 MAX_SLOTS = 32
+MAX_GROUPS = 32
 
 
 class Scoring(checks.StringEnum):
@@ -33,7 +34,7 @@ class Routing:
         scoring: turns logits into scores, of which the weights are made.
         renormalize: divide the chosen scores by their sum.
         bias: [experts], added for the choice only. It never enters a weight.
-        groups: equal ranges of experts, each ranked by the sum of its best two.
+        groups: up to 32 equal ranges of experts, each ranked by the sum of its best two.
         top_groups: how many of the groups a token may choose from.
         scale: multiplies the weights of the chosen experts.
         select_on: rank by "logit" or "score". The default is "score" with a bias or groups.
@@ -71,7 +72,7 @@ class Routing:
     ) -> None:
         checks.check_range("top_k", top_k, 1, MAX_SLOTS)
         checks.check_range("shared_experts", shared_experts, 0, MAX_SLOTS - top_k)
-        checks.check_range("groups", groups, 1)
+        checks.check_range("groups", groups, 1, MAX_GROUPS)
         checks.check_range("top_groups", top_groups, 1, groups)
         if bias is not None:
             checks.check_tensor("bias", bias, checks.FLOATS)

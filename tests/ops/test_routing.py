@@ -26,7 +26,7 @@ RULES = {
     "deepseek-v3-shared": (256, 8, {**BIASED, "groups": 8, "top_groups": 4, "shared_experts": 1}),
     "deepseek-v4": (256, 6, {**BIASED, "scoring": "sqrt_softplus"}),
     "odd-groups": (60, 5, {**BIASED, "groups": 5, "top_groups": 2}),
-    "groups-of-two": (128, 6, {**BIASED, "groups": 64, "top_groups": 3}),
+    "groups-of-two": (64, 6, {**BIASED, "groups": 32, "top_groups": 3}),
     "widest-groups": (1024, 32, {**BIASED, "groups": 4, "top_groups": 2}),
     "kimi-k2": (384, 8, {**BIASED, "bias": torch.bfloat16}),
     "nemotron": (512, 22, BIASED),
