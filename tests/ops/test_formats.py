@@ -198,6 +198,8 @@ FOREIGN_LAYOUTS = {
     "nvfp4-trtllm": ("nvfp4", "swiglu", TRTLLM_SWIZZLED),
     "nvfp4-trtllm-relu2": ("nvfp4", "relu2", TRTLLM_SWIZZLED),
     "mxfp4-gpt_oss": ("mxfp4", "swiglu", fm.Layout("gate_up_interleaved")),
+    "mxfp4-cutlass": ("mxfp4", "swiglu", fm.Layout("up_gate", hopper_interleaved=True)),
+    "mxfp4-cutlass-relu2": ("mxfp4", "relu2", fm.Layout(hopper_interleaved=True)),
     "mxfp4-trtllm": ("mxfp4", "swiglu", TRTLLM_SWIZZLED),
     "mxint4-trtllm": ("mxint4", "swiglu", replace(TRTLLM_BLOCKED, swizzled_scales=True)),
 }
@@ -211,16 +213,6 @@ def test_foreign_layout(device, case):
     x, logits = random_inputs(TOKENS, experts)
     result = check_moe(x, logits, in_layout(experts, layout), ROUTING)
     assert_close_per_token(result, fm.moe(x, logits, experts, ROUTING), tolerance(format))
-
-
-def test_hopper_interleaved_layout_runs_on_the_cpu_only(device):
-    layout = fm.Layout("up_gate", hopper_interleaved=True)
-    experts = random_experts("mxfp4", device=device, layout=layout)
-    if device == "cpu":
-        check(experts)
-    else:
-        with pytest.raises((ValueError, NotImplementedError), match="hopper_interleaved"):
-            check(experts)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
