@@ -19,6 +19,11 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # so that an all-zero block di
 _MANTISSA_BITS = 23
 
 
+def divide(values: Tensor, divisor: float) -> Tensor:
+    """Correctly rounded on any device. On CUDA, `values / divisor` multiplies by a reciprocal."""
+    return values / values.new_full((), divisor)
+
+
 def encode_e4m3(values: Tensor) -> Tensor:
     """Round to nearest even, saturating. A bare cast would turn an overflow into NaN."""
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
@@ -59,7 +64,7 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 def fp8_scale(amax: Tensor) -> Tensor:
     """The FP32 scale that maps `amax` to the largest E4M3 value."""
-    return (amax / E4M3_MAX).clamp(min=SMALLEST_SCALE)
+    return divide(amax, E4M3_MAX).clamp(min=SMALLEST_SCALE)
 
 
 def quantize_fp8(values: Tensor, block: int = FP8_BLOCK_SIZE) -> tuple[Tensor, Tensor]:
@@ -73,14 +78,14 @@ def quantize_fp8(values: Tensor, block: int = FP8_BLOCK_SIZE) -> tuple[Tensor, T
 def quantize_mxfp8(values: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 with a UE8M0 byte per 32 values."""
     blocks, amax = _split(values, Format.MXFP8.row_block)
-    scales = encode_ue8m0(amax / E4M3_MAX)
+    scales = encode_ue8m0(divide(amax, E4M3_MAX))
     return encode_e4m3(blocks / decode_ue8m0(scales)).flatten(-2), scales.squeeze(-1)
 
 
 def quantize_nvfp4(values: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
     """Packed E2M1 with an E4M3 scale per 16 values, standing for `values * global_scale`."""
     blocks, amax = _split(values, Format.NVFP4.row_block)
-    scales = encode_e4m3(global_scale * amax / E2M1_MAX)
+    scales = encode_e4m3(divide(global_scale * amax, E2M1_MAX))
     steps = scales.float()
     codes = encode_e2m1(blocks * global_scale / steps).masked_fill(steps == 0, 0)
     return pack_nibbles(codes.flatten(-2)), scales.squeeze(-1)
@@ -89,7 +94,7 @@ def quantize_nvfp4(values: Tensor, global_scale: Tensor | float) -> tuple[Tensor
 def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Packed E2M1 with a UE8M0 byte per 32 values."""
     blocks, amax = _split(values, Format.MXFP4.row_block)
-    scales = encode_ue8m0(amax / E2M1_MAX)
+    scales = encode_ue8m0(divide(amax, E2M1_MAX))
     codes = encode_e2m1(blocks / decode_ue8m0(scales))
     return pack_nibbles(codes.flatten(-2)), scales.squeeze(-1)
 
@@ -98,7 +103,7 @@ def quantize_mxint4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Packed two's-complement INT4 with a BF16 scale per 32 values."""
     blocks, amax = _split(values, Format.MXINT4.row_block)
     # With 7.5 steps to the largest value, clamping it to 7 costs no more than rounding does.
-    scales = (amax / 7.5).clamp(min=SMALLEST_SCALE).bfloat16()
+    scales = divide(amax, 7.5).clamp(min=SMALLEST_SCALE).bfloat16()
     codes = (blocks / scales).round().clamp(-8, 7).to(torch.int8).view(torch.uint8) & 15
     return pack_nibbles(codes.flatten(-2)), scales.squeeze(-1)
 

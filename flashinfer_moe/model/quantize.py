@@ -28,7 +28,8 @@ def quantize_matrix(halves: Tensor, format: Format) -> Quantized:
             return Quantized(codecs.encode_e4m3(halves / scale).flatten(0, 1), scale.squeeze())
         case Format.NVFP4:
             # The largest block scale becomes the largest E4M3 value.
-            scale = codecs.fp8_scale(halves.abs().amax((1, 2), keepdim=True) / codecs.E2M1_MAX)
+            amax = halves.abs().amax((1, 2), keepdim=True)
+            scale = codecs.fp8_scale(codecs.divide(amax, codecs.E2M1_MAX))
             data, block_scale = codecs.quantize_nvfp4((halves / scale).flatten(0, 1), 1.0)
             return Quantized(data, scale.squeeze(), block_scale)
         case Format.FP8_CHANNEL:

@@ -81,3 +81,10 @@ def test_fp8_blocks_may_end_short():
     data, scales = codecs.quantize_fp8(row)
     assert scales.tolist() == [[1, 1 / 64]]
     assert torch.equal(codecs.dequantize(data, scales, Format.FP8_BLOCK), row)
+
+
+def test_fp8_scales_come_of_a_true_division(device):
+    """Multiplying by 1 / 448 is a last bit off for most values, and that bit breaks ties."""
+    amax = torch.cat((torch.rand(1000), torch.tensor([0, 1e-38])))
+    expected = (amax.double() / 448).float().clamp(min=2.0**-126)
+    assert torch.equal(codecs.fp8_scale(amax.to(device)).cpu(), expected)
