@@ -205,6 +205,7 @@ def cutlass_fused_moe(
             output,
             workspace_buffer,
             dependent_launch=dependent,
+            tune_max_num_tokens=tune_max_num_tokens,
         )
     )
     assert isinstance(result, Tensor)

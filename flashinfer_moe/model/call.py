@@ -51,6 +51,7 @@ class Call:
     scales_on_input: bool = False
     batch_invariant: bool = False
     dependent_launch: bool = True
+    tune_max_num_tokens: int | None = None  # the largest batch that autotuning tries
 
     def __post_init__(self) -> None:
         checks.check_type("experts", self.experts, ExpertSet)

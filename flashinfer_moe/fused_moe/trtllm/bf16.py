@@ -75,7 +75,7 @@ def trtllm_bf16_moe(
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(operands, activation, choice, options)
 
 
@@ -116,5 +116,5 @@ def trtllm_bf16_routed_moe(
     operands = Operands(tokens, storage, Gemm(gemm1_weights), Gemm(gemm2_weights))
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type, routing_replay_out)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(operands, activation, choice, options)

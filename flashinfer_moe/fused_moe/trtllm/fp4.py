@@ -113,7 +113,7 @@ def trtllm_fp4_block_scale_moe(
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))
 
 
@@ -191,7 +191,7 @@ def trtllm_fp4_block_scale_routed_moe(
     operands = Operands(tokens, _storage(gemm1), gemm1, gemm2, output1_scale_scalar)
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))
 
 

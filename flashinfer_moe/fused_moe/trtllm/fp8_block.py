@@ -103,7 +103,7 @@ def trtllm_fp8_block_scale_moe(
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(Operands(tokens, storage, gemm1, gemm2), activation, choice, options)
 
 
@@ -159,7 +159,7 @@ def trtllm_fp8_block_scale_routed_moe(
     tokens = _tokens(hidden_states, hidden_states_scale, storage.format)
     activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(Operands(tokens, storage, gemm1, gemm2), activation, choice, options)
 
 

@@ -74,7 +74,12 @@ def trtllm_fp8_per_tensor_scale_moe(
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(
-        do_finalize, enable_pdl, output, workspace_buffer, use_routing_scales_on_input
+        do_finalize,
+        enable_pdl,
+        output,
+        workspace_buffer,
+        tune_max_num_tokens,
+        use_routing_scales_on_input,
     )
     return layer.run(operands, activation, choice, options)
 
@@ -117,6 +122,11 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     activation = activation_of(activation_type, None, None, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type, routing_replay_out)
     options = Options(
-        do_finalize, enable_pdl, output, workspace_buffer, use_routing_scales_on_input
+        do_finalize,
+        enable_pdl,
+        output,
+        workspace_buffer,
+        tune_max_num_tokens,
+        use_routing_scales_on_input,
     )
     return layer.run(operands, activation, choice, options)

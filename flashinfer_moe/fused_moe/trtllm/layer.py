@@ -78,6 +78,7 @@ class Options(NamedTuple):
     enable_pdl: bool | None
     output: Tensor | None
     workspace_buffer: Tensor | None
+    tune_max_num_tokens: int
     scales_on_input: bool = False
 
 
@@ -160,6 +161,7 @@ class Layer:
             finalize=options.do_finalize,
             scales_on_input=options.scales_on_input,
             dependent_launch=options.enable_pdl is not False,
+            tune_max_num_tokens=options.tune_max_num_tokens,
         )
         result = ops.execute(call)
         if isinstance(result, Unfinalized):

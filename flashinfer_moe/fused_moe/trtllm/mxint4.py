@@ -67,7 +67,7 @@ def trtllm_mxint4_block_scale_moe(
     activation = Activation(ActivationKind.SWIGLU, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))
 
 
@@ -116,5 +116,5 @@ def trtllm_mxint4_block_scale_routed_moe(
     operands = Operands(Tokens(hidden_states, Format.BF16), _STORAGE, gemm1, gemm2)
     activation = Activation(ActivationKind.SWIGLU, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type)
-    options = Options(do_finalize, enable_pdl, output, workspace_buffer)
+    options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))
