@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.backends import reference
-from flashinfer_moe.benchmarking.workload import Workload, token_errors
+from flashinfer_moe.backends.reference.agreement import token_errors
+from flashinfer_moe.benchmarking.workload import Workload
 from flashinfer_moe.model import Logits
 
 Forward = Callable[[Tensor, Tensor], Tensor]

@@ -12,9 +12,8 @@ from flashinfer_moe import ops
 from flashinfer_moe.backends import reference
 from flashinfer_moe.checkpoints import ModelDescription
 from flashinfer_moe.experts import Experts
-from flashinfer_moe.model import Call, Choices, Format, Logits, Routing, Scoring, Tokens, Weight
+from flashinfer_moe.model import Call, Choices, Logits, Routing, Scoring, Tokens, Weight
 
-_FP8_ACTIVATIONS = (Format.FP8_TENSOR, Format.FP8_CHANNEL, Format.FP8_BLOCK)
 # Static scales that fit unit-normal tokens, and the activations that come of them.
 _INPUT_SCALES = (6 / 448, 48 / 448)
 
@@ -70,7 +69,7 @@ class Workload:
 
     @property
     def fp8_activations(self) -> bool:
-        return self.experts.format in _FP8_ACTIVATIONS
+        return self.experts.format.fp8_activations
 
     @property
     def tolerance(self) -> float:
@@ -114,10 +113,3 @@ class Workload:
             b2=b2,
             first_expert=index,
         )
-
-
-def token_errors(result: Tensor, expected: Tensor) -> Tensor:
-    """Each token's relative error; infinite where the result is not a number."""
-    expected = expected.float()
-    errors: Tensor = (result.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)

@@ -35,6 +35,11 @@ class Format(StringEnum):
         return self not in ("bf16", "fp16", "fp32")
 
     @property
+    def fp8_activations(self) -> bool:
+        """Whether tokens and the intermediate are cast to E4M3 to meet such weights."""
+        return self in ("fp8_tensor", "fp8_channel", "fp8_block")
+
+    @property
     def packing(self) -> int:
         """Values in one stored element."""
         return 2 if self in ("nvfp4", "mxfp4", "mxint4") else 1

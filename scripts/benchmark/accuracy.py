@@ -5,11 +5,12 @@
 
 The file is small, so that it can be captured on one machine and measured on another. It holds
 half the experts of Granite's layer 5, where the first token of any text is a huge outlier.
+`measure` fails unless every token agrees with the reference backend, and in BF16 with FP32 maths.
 """
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -17,8 +18,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from flashinfer_moe import Experts, Format, Layout, Routing
-from flashinfer_moe.backends import reference
-from flashinfer_moe.benchmarking import Workload, token_errors
+from flashinfer_moe.backends.reference.agreement import Expected, expect, token_errors
+from flashinfer_moe.benchmarking import Workload
 from flashinfer_moe.catalogue import KERNEL_FORMATS
 from flashinfer_moe.layer import MoELayer
 from flashinfer_moe.model import Call, Logits, Tokens
@@ -55,19 +56,23 @@ def capture(path: Path) -> None:
     print(f"Wrote {path.stat().st_size / 1e6:.1f} MB to {path}")
 
 
-def measure(path: Path, device: str) -> bool:
-    """Print the table, and return whether every BF16 token is within the limit."""
+def measure(path: Path, device: str) -> list[str]:
+    """Print the table, and return what is wrong."""
     tensors = load_file(path, device)
     # Copied, because a view of the file need not be aligned.
     x, w13, w2 = (tensors[name].clone() for name in ("x", "w13", "w2"))
     # Tokens choose among all the experts, as on one rank of two under expert parallelism.
     logits = x.float() @ tensors["router"].float().T
-    original = Workload(Experts(w13, w2), Routing(int(tensors["top_k"])))
-    exact = original.exact(x, logits)
+    routing = Routing(int(tensors["top_k"]))
+    variants = dict(_variants(Experts(w13, w2)))
+    exact = Workload(variants[Format.BF16], routing).exact(x, logits)
     visited = exact.any(dim=1)
+    with ThreadPoolExecutor(len(variants)) as pool:  # so that their kernels compile side by side
+        results = list(pool.map(lambda e: Workload(e, routing)(x, logits), variants.values()))
 
-    def errors(result: Tensor, expected: Tensor) -> Tensor:
-        return token_errors(result[visited], expected[visited])
+    def cell(result: Tensor, expected: Tensor) -> str:
+        errors = token_errors(result, expected)[visited]
+        return f"{errors.median():.2%} / {errors.max():.2%}"
 
     ours = "Reference backend" if x.is_cpu else "Kernels"
     print(
@@ -75,17 +80,15 @@ def measure(path: Path, device: str) -> bool:
     )
     print("Median / worst relative error of a token. FP32 is on the unquantised weights.\n")
     print("| Format | Ours to FP32 | Reference to FP32 | Ours to reference |\n|---|--:|--:|--:|")
-    passed = True
-    for name, experts in _variants(original.experts):
-        result = replace(original, experts=experts)(x, logits)
-        oracle = reference.run(Call(Tokens(x), experts, Logits(logits, original.routing), x.dtype))
-        assert isinstance(oracle, Tensor)
-        columns = [errors(result, exact), errors(oracle, exact), errors(result, oracle)]
-        cells = " | ".join(f"{column.median():.2%} / {column.max():.2%}" for column in columns)
-        print(f"| {name} | {cells} |", flush=True)
+    problems = {}
+    for (name, experts), result in zip(variants.items(), results, strict=True):
+        oracle = expect(Call(Tokens(x), experts, Logits(logits, routing), x.dtype))
+        cells = (cell(result, exact), cell(oracle.values, exact), cell(result, oracle.values))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        problems[f"{name}, against the reference backend"] = oracle.disagreement(result)
         if experts.format is Format.BF16:
-            passed = bool(columns[0].max() <= BF16_LIMIT)
-    return passed
+            problems["bf16, against FP32 maths"] = Expected(exact, BF16_LIMIT).disagreement(result)
+    return [f"{subject}: {problem}" for subject, problem in problems.items() if problem]
 
 
 def _variants(original: Experts) -> Iterator[tuple[str, Experts]]:
@@ -110,8 +113,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.step == "capture":
         capture(args.file)
-    elif not measure(args.file, args.device):
-        raise SystemExit(f"a BF16 token is more than {BF16_LIMIT:.0%} off FP32 maths")
+    elif problems := measure(args.file, args.device):
+        raise SystemExit("\n".join(problems))
+    else:
+        print("\nIn every format, every token agrees with the reference backend.")
 
 
 if __name__ == "__main__":

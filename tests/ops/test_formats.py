@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import flashinfer_moe as fm
-from tests.support.compare import assert_close_per_token
+from tests.support.compare import assert_agrees, assert_close_per_token
 from tests.support.layers import (
     FORMATS,
     PLAIN,
@@ -18,7 +18,7 @@ from tests.support.layers import (
     random_inputs,
     random_tokens,
 )
-from tests.support.oracle import check_moe, check_routed_moe, tolerance
+from tests.support.oracle import check_moe, check_routed_moe, expected_moe
 
 ROUTING = fm.Routing(top_k=4)
 CLAMPED = fm.Activation("swiglu", alpha=1.702, beta=1.0, limit=1.5)
@@ -211,8 +211,8 @@ def test_foreign_layout(device, case):
     sizes = {"hidden": 512, "intermediate": 256}
     experts = random_experts(format, activation, device=device, bias=torch.float32, **sizes)
     x, logits = random_inputs(TOKENS, experts)
-    result = check_moe(x, logits, in_layout(experts, layout), ROUTING)
-    assert_close_per_token(result, fm.moe(x, logits, experts, ROUTING), tolerance(format))
+    result = fm.moe(x, logits, in_layout(experts, layout), ROUTING)
+    assert_agrees(result, expected_moe(x, logits, experts, ROUTING))
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])

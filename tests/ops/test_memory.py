@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flashinfer_moe as fm
-from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.compare import assert_agrees, assert_close_per_token, assert_same_bits
 from tests.support.layers import random_choices, random_experts, random_inputs, random_tokens
 from tests.support.oracle import check_moe, check_routed_moe, expected_routed_moe
 
@@ -150,7 +150,7 @@ def test_rows_beyond_32_bit_offsets():
     result = fm.routed_moe(x, weights, ids, experts, workspace=workspace)
     some = slice(96, None, 97)
     expected = expected_routed_moe(x[some], weights[some], ids[some], experts)
-    assert_close_per_token(result[some], expected, 0.01)
+    assert_agrees(result[some], expected)
 
 
 @pytest.mark.gpu

@@ -8,17 +8,18 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe import ops
+from flashinfer_moe.backends.reference.agreement import expect
 from flashinfer_moe.model import Call, Choices, FoldedScales, Tokens, codecs, layouts
 from tests.support import maths
-from tests.support.compare import assert_close_per_token
+from tests.support.compare import assert_agrees
 from tests.support.layers import random_choices, random_experts, random_tokens
-from tests.support.oracle import expected_routed_moe, tolerance
+from tests.support.oracle import expected_routed_moe
 
 TOKENS = 37
 
 
-def run(tokens, experts, weights, ids):
-    return ops.execute(Call(tokens, experts, Choices(weights, ids), torch.bfloat16))
+def call_of(tokens, experts, weights, ids):
+    return Call(tokens, experts, Choices(weights, ids), torch.bfloat16)
 
 
 def quantized_tokens(x, format, swizzled):
@@ -68,8 +69,9 @@ def test_folded_scales_with_quantized_tokens(device, format, token_format, swizz
     )
     tokens, values = quantized_tokens(random_tokens(TOKENS, experts), token_format, swizzled)
     choice = random_choices(TOKENS, 4, device=device)
-    expected = folded_maths(values, *choice, experts)
-    assert_close_per_token(run(tokens, experts, *choice), expected, tolerance(format))
+    call = call_of(tokens, experts, *choice)
+    expected = replace(expect(call), values=folded_maths(values, *choice, experts).to(device))
+    assert_agrees(ops.execute(call), expected)
 
 
 def test_fp8_block_tokens_quantized_beforehand(device):
@@ -78,4 +80,4 @@ def test_fp8_block_tokens_quantized_beforehand(device):
     data, scales = codecs.quantize_fp8(x)
     tokens = Tokens(data, "fp8_block", scales.T.contiguous().T)
     expected = expected_routed_moe(x, *choice, experts)
-    assert_close_per_token(run(tokens, experts, *choice), expected, tolerance("fp8_block"))
+    assert_agrees(ops.execute(call_of(tokens, experts, *choice)), expected)

@@ -147,7 +147,7 @@ def test_unfinalized(device, tokens):
         torch.ones_like(weights).view(-1, 1),
         ids.view(-1, 1),
         experts,
-    )
+    ).values
     for result in (
         fm.moe(x, logits, experts, routing, finalize=False),
         fm.routed_moe(x, weights, ids, experts, finalize=False),

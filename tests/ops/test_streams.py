@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flashinfer_moe as fm
-from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.layers import random_experts, random_inputs
-from tests.support.oracle import check_moe, expected_moe, tolerance
+from tests.support.oracle import check_moe, expected_moe
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +44,7 @@ def test_warmup_is_enough_for_a_capture():
         with torch.cuda.graph(graph):
             result = fm.moe(x, logits, experts, ROUTING)
         graph.replay()
-        assert_close_per_token(result, expected_moe(x, logits, experts, ROUTING), tolerance("bf16"))
+        assert_agrees(result, expected_moe(x, logits, experts, ROUTING))
 
 
 @pytest.mark.parametrize("tokens", [1, 600])

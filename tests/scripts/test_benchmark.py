@@ -41,8 +41,13 @@ def test_accuracy_fails_on_one_wrong_token(tmp_path, monkeypatch):
     tensors = {name: torch.randn(shape).div(4).bfloat16() for name, shape in shapes.items()}
     path = tmp_path / "layer.safetensors"
     save_file(tensors | {"top_k": torch.tensor(2)}, path)
-    assert accuracy.measure(path, "cpu")
+    assert accuracy.measure(path, "cpu") == []
 
-    moe, one_token_off = ops.moe, torch.tensor([1.02] + 7 * [1.0])[:, None]
-    monkeypatch.setattr(ops, "moe", lambda *arguments: one_token_off * moe(*arguments))
-    assert not accuracy.measure(path, "cpu")
+    def spoil_one_token(x, logits, experts, routing, moe=ops.moe):
+        result = moe(x, logits, experts, routing)
+        result[0] *= {"bf16": 1.02, "nvfp4": 1.02, "fp8_block": 1.1}.get(experts.format, 1)
+        return result
+
+    monkeypatch.setattr(ops, "moe", spoil_one_token)
+    subjects = [problem.split(",")[0] for problem in accuracy.measure(path, "cpu")]
+    assert subjects == ["bf16", "bf16", "fp8_block", "nvfp4", "nvfp4"]

@@ -2,23 +2,17 @@
 
 import torch
 
+from flashinfer_moe.backends.reference.agreement import Expected
 
-def token_errors(actual, expected):
-    """Each row's error relative to its norm. A row that should be zero must be exactly zero."""
-    actual, expected = actual.double().cpu(), expected.double().cpu()
-    difference = (actual - expected).norm(dim=-1)
-    return torch.where(difference == 0, 0.0, difference / expected.norm(dim=-1))
+
+def assert_agrees(actual, expected):
+    assert actual.shape == expected.values.shape
+    disagreement = expected.disagreement(actual)
+    assert disagreement is None, disagreement
 
 
 def assert_close_per_token(actual, expected, tolerance):
-    assert actual.shape == expected.shape
-    errors = token_errors(actual, expected)
-    wrong = (~(errors <= tolerance)).nonzero().flatten()  # NaN is wrong too
-    assert len(wrong) == 0, (
-        f"{len(wrong)} of {len(errors)} tokens are off by more than {tolerance:.2%}, "
-        f"at worst by {errors.max():.2%} (median {errors.median():.2%}); "
-        f"the first are {wrong[:12].tolist()}"
-    )
+    assert_agrees(actual, Expected(expected, tolerance))
 
 
 def assert_same_bits(actual, expected):

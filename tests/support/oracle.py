@@ -1,22 +1,19 @@
 """What a call should give. The reference backend judges the kernels; FP64 maths judges it."""
 
 import flashinfer_moe as fm
-from flashinfer_moe.backends import reference
+from flashinfer_moe.backends.reference.agreement import Expected, expect
 from flashinfer_moe.model import Call, Choices, Tokens
 from tests.support import maths
-from tests.support.compare import assert_close_per_token
-
-
-def tolerance(format):
-    """Per token. With FP8 activations, a last-bit difference can flip a far coarser rounding."""
-    return 0.02 if format in ("fp8_tensor", "fp8_channel", "fp8_block") else 0.01
+from tests.support.compare import assert_agrees
 
 
 def expected_routed_moe(x, weights, ids, experts, scales_on_input=False):
-    if not x.is_cuda:
-        return maths.routed_moe(x, weights, ids, experts, scales_on_input)
-    choice = Choices(weights.contiguous(), ids.contiguous())
-    return reference.run(Call(Tokens(x), experts, choice, x.dtype, scales_on_input=scales_on_input))
+    if x.is_cuda:
+        choice = Choices(weights.contiguous(), ids.contiguous())
+        return expect(Call(Tokens(x), experts, choice, x.dtype, scales_on_input=scales_on_input))
+    # Both keep FP64, so there is no slack. But an FP32 scale's last bit can still break an FP8 tie.
+    tolerance = 0.02 if experts.format.fp8_activations else 0.01
+    return Expected(maths.routed_moe(x, weights, ids, experts, scales_on_input), tolerance)
 
 
 def expected_moe(x, logits, experts, routing, scales_on_input=False):
@@ -30,17 +27,17 @@ def check_moe(x, logits, experts, routing, *, scales_on_input=False, **options):
     """Runs `fm.moe`, checks every token, and returns the result."""
     expected = expected_moe(x, logits, experts, routing, scales_on_input)
     result = fm.moe(x, logits, experts, routing, scales_on_input=scales_on_input, **options)
-    return _checked(result, expected, x, experts)
+    return _checked(result, expected, x)
 
 
 def check_routed_moe(x, weights, ids, experts, *, scales_on_input=False, **options):
     """Runs `fm.routed_moe`, checks every token, and returns the result."""
     expected = expected_routed_moe(x, weights, ids, experts, scales_on_input)
     result = fm.routed_moe(x, weights, ids, experts, scales_on_input=scales_on_input, **options)
-    return _checked(result, expected, x, experts)
+    return _checked(result, expected, x)
 
 
-def _checked(result, expected, x, experts):
+def _checked(result, expected, x):
     assert (result.dtype, result.device) == (x.dtype, x.device)
-    assert_close_per_token(result, expected, tolerance(experts.format))
+    assert_agrees(result, expected)
     return result

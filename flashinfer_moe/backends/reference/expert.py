@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.backends.reference.activations import activate
-from flashinfer_moe.model import ActivationKind, ExpertSet, Format, Tokens, Weight, codecs
+from flashinfer_moe.model import (
+    FP8_BLOCK_SIZE,
+    ActivationKind,
+    ExpertSet,
+    Format,
+    Tokens,
+    Weight,
+    codecs,
+)
 
 
 def gemm_input(tokens: Tokens, w13: Weight) -> Tensor:
@@ -20,35 +28,65 @@ def gemm_input(tokens: Tokens, w13: Weight) -> Tensor:
 
 def run_expert(experts: ExpertSet, expert: int, x: Tensor) -> Tensor:
     """The FP64 result of one local expert for rows of `gemm_input`."""
-    z = _linear(experts, expert, x, experts.w13, experts.b13)
-    h = activate(experts.activation.kind, z, *_parameters(experts, expert))
-    h = _round_intermediate(experts, expert, h)
-    return _linear(experts, expert, h, experts.w2, experts.b2)
+    w13, w2 = experts.w13, experts.w2
+    z = add_bias(experts, expert, x @ matrix(w13, expert).T, w13, experts.b13)
+    h = intermediate(experts, expert, z)
+    # A static scale has divided h already, which leaves a cast at scale 1.
+    h = _round_for(w2, h, h.new_ones(()) if has_static_scale(experts) else None)
+    y = h @ matrix(w2, expert).T * entry(experts, expert, w2.input_scale)
+    return add_bias(experts, expert, y, w2, experts.b2)
 
 
-def _linear(
-    experts: ExpertSet, expert: int, x: Tensor, weight: Weight, bias: Tensor | None
-) -> Tensor:
-    matrix = weight.decode(expert)
+def matrix(weight: Weight, expert: int) -> Tensor:
+    """The FP64 [N, K] values that a GEMM multiplies by."""
+    values = weight.decode(expert)
     if weight.format is Format.MXINT4:
-        matrix = matrix.bfloat16()  # the only format whose decoded values BF16 cannot hold
-    result = (x @ matrix.double().T) * weight.row_scales(expert)
+        values = values.bfloat16()  # the only format whose decoded values BF16 cannot hold
+    return values.double() * weight.row_scales(expert)[:, None]
+
+
+def add_bias(
+    experts: ExpertSet, expert: int, sums: Tensor, weight: Weight, bias: Tensor | None
+) -> Tensor:
     if bias is None:
-        return result
-    return result + weight.layout.logical_rows(bias[expert]) * _unit(experts, expert, weight)
+        return sums
+    return sums + weight.layout.logical_rows(bias[expert]) * _unit(experts, expert, weight)
+
+
+def intermediate(experts: ExpertSet, expert: int, z: Tensor) -> Tensor:
+    """The activation's result, divided by any static scale and rounded to 16 bits."""
+    w2, folded = experts.w2, experts.folded
+    h = activate(experts.activation.kind, z, *_parameters(experts, expert))
+    if folded is not None:
+        h = h * entry(experts, expert, folded.multiplier) / entry(experts, expert, folded.divisor)
+    dtype = torch.bfloat16 if w2.format.quantized else w2.format.dtype
+    return (h / entry(experts, expert, w2.input_scale)).to(dtype)
+
+
+def has_static_scale(experts: ExpertSet) -> bool:
+    """Whether an FP8 intermediate is cast as it is, and not at a scale of its own."""
+    given = experts.folded is not None or experts.w2.input_scale is not None
+    return given and experts.format is not Format.FP8_BLOCK
+
+
+def dynamic_scales(rows: Tensor, format: Format) -> Tensor:
+    """For each value, the FP32 scale of its row or block."""
+    width = rows.shape[-1]
+    block = FP8_BLOCK_SIZE if format is Format.FP8_BLOCK else width
+    return codecs.quantize_fp8(rows, block)[1].repeat_interleave(block, dim=-1)[..., :width]
 
 
 def _unit(experts: ExpertSet, expert: int, weight: Weight) -> Tensor:
     """What turns this GEMM's bias and limits into real units."""
     in_accumulator_units = experts.folded is not None and experts.folded.accumulator_units
-    return _entry(experts, expert, weight.scale if in_accumulator_units else None)
+    return entry(experts, expert, weight.scale if in_accumulator_units else None)
 
 
 def _parameters(experts: ExpertSet, expert: int) -> tuple[Tensor, Tensor, Tensor]:
     activation = experts.activation
     given = (activation.alpha, activation.beta, activation.limit)
     alpha, beta, limit = (
-        _entry(experts, expert, value, default)
+        entry(experts, expert, value, default)
         for value, default in zip(given, activation.defaults, strict=True)
     )
     unit = _unit(experts, expert, experts.w13)
@@ -60,34 +98,16 @@ def _parameters(experts: ExpertSet, expert: int) -> tuple[Tensor, Tensor, Tensor
     return alpha, beta, limit
 
 
-def _round_intermediate(experts: ExpertSet, expert: int, h: Tensor) -> Tensor:
-    w2, folded = experts.w2, experts.folded
-    if folded is not None:
-        h = h * _entry(experts, expert, folded.multiplier) / _entry(experts, expert, folded.divisor)
-    dtype = torch.bfloat16 if w2.format.quantized else w2.format.dtype
-    static = folded is not None or w2.input_scale is not None
-    # A static scale divides h before it is rounded to 16 bits, which leaves a cast at scale 1.
-    scale = _entry(experts, expert, w2.input_scale)
-    return _round_for(w2, (h / scale).to(dtype), torch.ones_like(scale) if static else None) * scale
-
-
 def _round_for(weight: Weight, rows: Tensor, static_scale: Tensor | None) -> Tensor:
     """FP64 `rows`, rounded to the precision at which they meet `weight`."""
-    if not weight.format.quantized:
-        return rows.double()
-    if weight.format.row_block:
-        return rows.bfloat16().double()
-    if weight.format is Format.FP8_BLOCK:
-        return codecs.dequantize(*codecs.quantize_fp8(rows), Format.FP8_BLOCK).double()
-    rows = rows.float()
-    if static_scale is None:
-        scale = codecs.fp8_scale(rows.abs().amax(-1, keepdim=True))
-    else:
-        scale = static_scale.reshape(())
-    return codecs.encode_e4m3(rows / scale).double() * scale
+    format = weight.format
+    if not format.fp8_activations:
+        return (rows.bfloat16() if format.quantized else rows).double()
+    scale = dynamic_scales(rows, format) if static_scale is None else static_scale.reshape(())
+    return codecs.encode_e4m3(rows.float() / scale).double() * scale
 
 
-def _entry(
+def entry(
     experts: ExpertSet, expert: int, value: Tensor | float | None, default: float = 1.0
 ) -> Tensor:
     """One expert's FP64 share of a value that is given for all the experts, or for each."""

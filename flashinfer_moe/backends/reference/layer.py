@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -16,16 +18,11 @@ _EMPTY = -1
 def run(call: Call) -> Tensor | Unfinalized:
     experts = call.experts
     weights, ids = resolve(call.choice)
-    local_ids = _local_ids(experts, ids.long())
-    x = gemm_input(call.tokens, experts.w13)
+    rows = ids.new_zeros((*ids.shape, experts.hidden_size), dtype=call.out_dtype)
+    for expert, slots, x in inputs_by_expert(call, weights, ids):
+        rows[slots] = run_expert(experts, expert, x).to(call.out_dtype)
 
-    rows = x.new_zeros((*ids.shape, experts.hidden_size), dtype=call.out_dtype)
-    for expert in local_ids[local_ids != _EMPTY].unique().tolist():
-        token, slot = (local_ids == expert).nonzero(as_tuple=True)
-        inputs = x[token] * weights[token, slot, None] if call.scales_on_input else x[token]
-        rows[token, slot] = run_expert(experts, expert, inputs).to(call.out_dtype)
-
-    empty = local_ids == _EMPTY
+    empty = _local_ids(experts, ids) == _EMPTY
     if not call.finalize:
         positions = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view_as(ids)
         return Unfinalized(rows.flatten(0, 1), weights, positions.masked_fill(empty, _EMPTY))
@@ -35,8 +32,20 @@ def run(call: Call) -> Tensor | Unfinalized:
     return total.to(call.out_dtype) if call.out is None else call.out.copy_(total)
 
 
+def inputs_by_expert(
+    call: Call, weights: Tensor, ids: Tensor
+) -> Iterator[tuple[int, tuple[Tensor, Tensor], Tensor]]:
+    """Each local expert that was chosen, the [T, k] indices of its slots, and its FP64 input."""
+    local_ids = _local_ids(call.experts, ids)
+    x = gemm_input(call.tokens, call.experts.w13)
+    for expert in local_ids[local_ids != _EMPTY].unique().tolist():
+        token, slot = (local_ids == expert).nonzero(as_tuple=True)
+        inputs = x[token] * weights[token, slot, None] if call.scales_on_input else x[token]
+        yield expert, (token, slot), inputs
+
+
 def _local_ids(experts: ExpertSet, ids: Tensor) -> Tensor:
-    table = experts.expert_map
+    ids, table = ids.long(), experts.expert_map
     if table is None:
         local = ids - experts.first_expert
     else:

@@ -5,9 +5,10 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe.backends import reference
+from flashinfer_moe.backends.reference.agreement import token_errors
 from flashinfer_moe.model import Call, Choices, Tokens
 from tests.support import maths
-from tests.support.compare import assert_close_per_token, assert_same_bits, token_errors
+from tests.support.compare import assert_close_per_token, assert_same_bits
 from tests.support.layers import (
     FORMATS,
     STATIC_SCALES,
