@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from flashinfer_moe import ops
 from flashinfer_moe.checkpoints import Checkpoint, LayerReader
 from flashinfer_moe.experts import Experts
 from flashinfer_moe.model import Routing, checks, plain_format
+from flashinfer_moe.model.flat import named_tensors
 
 
 class MoELayer(nn.Module):
@@ -168,7 +169,7 @@ class MoELayer(nn.Module):
 
     def _held_tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
         for name in ("experts", "shared_expert", "routing"):
-            yield from _named_tensors(prefix + name, getattr(self, name))
+            yield from named_tensors(prefix + name, getattr(self, name))
 
 
 def _fp32_linear(linear: nn.Linear, x: Tensor) -> Tensor:
@@ -184,11 +185,3 @@ def _converted(experts: Experts, convert: Callable[[Tensor], Tensor]) -> Experts
     if experts.format.quantized or probe.dtype == experts.format.dtype:
         return experts
     return experts.quantize(plain_format(probe.dtype))
-
-
-def _named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif is_dataclass(value):
-        for field in fields(value):
-            yield from _named_tensors(f"{name}.{field.name}", getattr(value, field.name))

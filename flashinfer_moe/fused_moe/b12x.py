@@ -12,6 +12,7 @@ from torch import Tensor
 from flashinfer_moe import ops
 from flashinfer_moe.fused_moe.arguments import refuse, with_argument_names
 from flashinfer_moe.fused_moe.layouts import view_mma_as_tiles
+from flashinfer_moe.fused_moe.memo import remembered_by_metadata
 from flashinfer_moe.fused_moe.weights import Gemm, Sizes, Storage, down_weight, up_weight
 from flashinfer_moe.model import (
     MAX_EXPERTS,
@@ -81,7 +82,7 @@ class _Recipe:
         if self._inverted and self.mode != "w4a16":
             raise ValueError(f"source_format is {source_format!r}; {self.mode} takes 'modelopt'")
 
-    def factors(self, scales: _Scales) -> tuple[Tensor | None, Tensor, FoldedScales | None]:
+    def factors(self, scales: _Scales) -> tuple[Tensor | None, Tensor, Tensor | None]:
         """The scale of each weight, and what the activation's result is divided by."""
         w1_alpha, w2_alpha, fc2_input_scale, input_global_scale = scales
         checks.check_tensor("w1_alpha", w1_alpha, checks.FLOAT32)
@@ -95,7 +96,7 @@ class _Recipe:
         # FlashInfer divides the tokens by input_global_scale to quantise them, and multiplies it
         # back. Without one it divides them by w1_alpha, which then cancels.
         w1_scale = None if input_global_scale is None else w1_alpha
-        return w1_scale, w2_alpha, FoldedScales(divisor=fc2_input_scale)
+        return w1_scale, w2_alpha, fc2_input_scale
 
 
 @dataclass
@@ -139,16 +140,30 @@ class _Layer:
         if choice.slots != self.top_k:
             expected = f"[tokens, top_k = {self.top_k}]"
             raise checks.shape_error("token_selected_experts", choice.ids, expected)
-        storage = self.recipe.storage
-        w1_scale, w2_scale, folded = self.recipe.factors(scales)
+        w1_scale, w2_scale, divisor = self.recipe.factors(scales)
         w1 = Gemm(w1.weights, view_mma_as_tiles("w1_weight_sf", w1.block_scale), w1_scale)
         w2 = Gemm(w2.weights, view_mma_as_tiles("w2_weight_sf", w2.block_scale), w2_scale)
-        w13 = up_weight(w1, storage, sizes, self.activation.gated)
-        weights = (w13, down_weight(w2, storage, sizes, w13))
-        experts = ExpertSet(*weights, self.activation, expert_map=self.expert_map, folded=folded)
+        storage = self.recipe.storage
+        experts = _experts(storage, sizes, w1, w2, divisor, self.activation, self.expert_map)
         result = ops.execute(Call(tokens, experts, choice, self.output_dtype, out))
         assert isinstance(result, Tensor)
         return result
+
+
+@remembered_by_metadata
+def _experts(
+    storage: Storage,
+    sizes: Sizes,
+    w1: Gemm,
+    w2: Gemm,
+    divisor: Tensor | None,
+    activation: Activation,
+    expert_map: Tensor | None,
+) -> ExpertSet:
+    w13 = up_weight(w1, storage, sizes, activation.gated)
+    weights = (w13, down_weight(w2, storage, sizes, w13))
+    folded = None if divisor is None else FoldedScales(divisor=divisor)
+    return ExpertSet(*weights, activation, expert_map=expert_map, folded=folded)
 
 
 @with_argument_names(_NAMES | {"out": "output"})

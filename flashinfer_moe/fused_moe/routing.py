@@ -10,6 +10,7 @@ from torch import Tensor
 from flashinfer_moe import ops
 from flashinfer_moe.fused_moe.arguments import refuse_other_than, with_argument_names
 from flashinfer_moe.fused_moe.enums import RoutingMethodType, member
+from flashinfer_moe.fused_moe.memo import remembered_by_metadata
 from flashinfer_moe.model import Logits, Routing, Scoring, checks
 
 NAMES = {
@@ -53,6 +54,7 @@ class Router(NamedTuple):
     topk_group: int | None
     scaling_factor: float | None
 
+    @remembered_by_metadata
     def routing(
         self,
         top_k: int,

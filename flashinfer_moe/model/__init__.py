@@ -1,6 +1,7 @@
 """Plain data: weights, routing, activations and calls, with their formats and layouts.
 
 Every class checks its arguments when constructed, so a backend may trust what it is given.
+Those that outlive a call are frozen.
 """
 
 from flashinfer_moe.model import codecs, layouts

@@ -37,7 +37,7 @@ class Unfinalized(NamedTuple):
     row_of_slot: Tensor  # int32 [T, k]: t * k + j, or -1 for an empty slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call:
     """The arguments of one call. Constructing it checks that they fit together."""
 

@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -59,6 +60,15 @@ def unflatten(flat: Flat) -> Any:
         "float": iter(flat.floats),
     }
     return _build(iter(flat.form.split()), leaves)
+
+
+def named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in `value`, however deep, under its dotted path from `name`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from named_tensors(f"{name}.{field.name}", getattr(value, field.name))
 
 
 def _describe(value: Any, field: str, leaves: dict[str, list[Any]]) -> list[str]:

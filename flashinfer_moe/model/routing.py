@@ -103,7 +103,7 @@ class Routing:
         return self.top_k + self.shared_experts
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Logits:
     """A choice still to be made. The first T rows of `ids_out` receive the chosen ids."""
 
@@ -156,7 +156,7 @@ class Logits:
             )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Choices:
     """A choice already made: [T, k] global ids, and their weights (None means ones).
 

@@ -16,7 +16,7 @@ from flashinfer_moe.model.formats import (
 )
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(eq=False, init=False)
 class Tokens:
     """T rows of `data * block_scale * scale`. Only FlashInfer's calls pass quantised ones.
 
@@ -51,9 +51,8 @@ class Tokens:
         if data.ndim != 2:
             raise checks.shape_error("x", data, "[tokens, hidden]")
         checks.check_rows("x", data)
-        checks.initialize(
-            self, data=data, format=format, block_scale=block_scale, scale=scale, swizzled=swizzled
-        )
+        self.data, self.format = data, format
+        self.block_scale, self.scale, self.swizzled = block_scale, scale, swizzled
         if format.quantized:
             self._check_scales()
         elif block_scale is not None or scale is not None or swizzled:

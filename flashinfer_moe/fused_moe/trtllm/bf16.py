@@ -9,12 +9,12 @@ from flashinfer_moe.fused_moe.enums import ActivationType, RoutingMethodType, We
 from flashinfer_moe.fused_moe.routing import Router
 from flashinfer_moe.fused_moe.trtllm.layer import (
     NAMES,
+    ActivationArguments,
     Layer,
     Operands,
     Options,
     Result,
     TopkIds,
-    activation_of,
     is_blocked,
 )
 from flashinfer_moe.fused_moe.weights import Gemm, Storage
@@ -72,7 +72,7 @@ def trtllm_bf16_moe(
     storage = (_SHUFFLED if use_shuffled_weight else _PLAIN)[is_blocked(weight_layout)]
     tokens = Tokens(hidden_states, Format.BF16)
     operands = Operands(tokens, storage, Gemm(gemm1_weights), Gemm(gemm2_weights))
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
@@ -114,7 +114,7 @@ def trtllm_bf16_routed_moe(
     storage = (_SHUFFLED if use_shuffled_weight else _PLAIN)[is_blocked(weight_layout)]
     tokens = Tokens(hidden_states, Format.BF16)
     operands = Operands(tokens, storage, Gemm(gemm1_weights), Gemm(gemm2_weights))
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type, routing_replay_out)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(operands, activation, choice, options)

@@ -17,11 +17,11 @@ from flashinfer_moe.fused_moe.routing import Router
 from flashinfer_moe.fused_moe.tokens import block_scaled_tokens
 from flashinfer_moe.fused_moe.trtllm.layer import (
     NAMES,
+    ActivationArguments,
     Layer,
     Operands,
     Options,
     TopkIds,
-    activation_of,
     as_list,
 )
 from flashinfer_moe.fused_moe.weights import Gemm, Storage
@@ -110,7 +110,7 @@ def trtllm_fp4_block_scale_moe(
         hidden_states, hidden_states_scale, hidden_states_scale_layout, per_token_scale
     )
     operands = Operands(tokens, _storage(gemm1), gemm1, gemm2, output1_scale_scalar)
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
@@ -189,7 +189,7 @@ def trtllm_fp4_block_scale_routed_moe(
         hidden_states, hidden_states_scale, hidden_states_scale_layout, per_token_scale
     )
     operands = Operands(tokens, _storage(gemm1), gemm1, gemm2, output1_scale_scalar)
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))

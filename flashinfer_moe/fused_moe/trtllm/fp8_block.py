@@ -16,12 +16,12 @@ from flashinfer_moe.fused_moe.routing import Router
 from flashinfer_moe.fused_moe.tokens import block_scaled_tokens
 from flashinfer_moe.fused_moe.trtllm.layer import (
     NAMES,
+    ActivationArguments,
     Layer,
     Operands,
     Options,
     Result,
     TopkIds,
-    activation_of,
     is_blocked,
 )
 from flashinfer_moe.fused_moe.weights import Gemm, Storage
@@ -100,7 +100,7 @@ def trtllm_fp8_block_scale_moe(
     gemm1 = Gemm(gemm1_weights, gemm1_weights_scale, bias=gemm1_bias)
     gemm2 = Gemm(gemm2_weights, gemm2_weights_scale, bias=gemm2_bias)
     tokens = _tokens(hidden_states, hidden_states_scale, storage.format)
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
@@ -157,7 +157,7 @@ def trtllm_fp8_block_scale_routed_moe(
     gemm1 = Gemm(gemm1_weights, gemm1_weights_scale)
     gemm2 = Gemm(gemm2_weights, gemm2_weights_scale)
     tokens = _tokens(hidden_states, hidden_states_scale, storage.format)
-    activation = activation_of(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return layer.run(Operands(tokens, storage, gemm1, gemm2), activation, choice, options)

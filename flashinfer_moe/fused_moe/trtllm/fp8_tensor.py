@@ -9,12 +9,12 @@ from flashinfer_moe.fused_moe.enums import ActivationType, RoutingMethodType
 from flashinfer_moe.fused_moe.routing import Router
 from flashinfer_moe.fused_moe.trtllm.layer import (
     NAMES,
+    ActivationArguments,
     Layer,
     Operands,
     Options,
     Result,
     TopkIds,
-    activation_of,
 )
 from flashinfer_moe.fused_moe.weights import Gemm, Storage
 from flashinfer_moe.model import Format, GateOrder, Layout, Tokens
@@ -70,7 +70,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     gemm2 = Gemm(gemm2_weights, scale=output2_scales_scalar)
     tokens = Tokens(hidden_states, Format.FP8_TENSOR)
     operands = Operands(tokens, _STORAGE, gemm1, gemm2, output1_scales_scalar)
-    activation = activation_of(activation_type, None, None, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, None, None, gemm1_clamp_limit)
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(
@@ -119,7 +119,7 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     gemm2 = Gemm(gemm2_weights, scale=output2_scales_scalar)
     tokens = Tokens(hidden_states, Format.FP8_TENSOR)
     operands = Operands(tokens, _STORAGE, gemm1, gemm2, output1_scales_scalar)
-    activation = activation_of(activation_type, None, None, gemm1_clamp_limit)
+    activation = ActivationArguments(activation_type, None, None, gemm1_clamp_limit)
     choice = layer.routed(topk_ids, routing_method_type, routing_replay_out)
     options = Options(
         do_finalize,

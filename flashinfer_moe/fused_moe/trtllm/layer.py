@@ -13,6 +13,7 @@ from flashinfer_moe import ops
 from flashinfer_moe.fused_moe import routing
 from flashinfer_moe.fused_moe.activation import activation_kind
 from flashinfer_moe.fused_moe.enums import RoutingMethodType, WeightLayout, member
+from flashinfer_moe.fused_moe.memo import remembered_by_metadata
 from flashinfer_moe.fused_moe.routing import Router
 from flashinfer_moe.fused_moe.trtllm import padding
 from flashinfer_moe.fused_moe.weights import Gemm, Sizes, Storage, down_weight, up_weight
@@ -71,6 +72,13 @@ class Operands(NamedTuple):
     gemm1: Gemm  # its scale is output1_scale_gate_scalar
     gemm2: Gemm
     output1_scale: Tensor | None = None
+
+
+class ActivationArguments(NamedTuple):
+    activation_type: int
+    alpha: Tensor | None
+    beta: Tensor | None
+    limit: Tensor | None
 
 
 class Options(NamedTuple):
@@ -141,12 +149,23 @@ class Layer:
         return self._with_shared_slots(choice) if self.shared_experts else choice
 
     def run(
-        self, operands: Operands, activation: Activation, choice: Logits | Choices, options: Options
+        self,
+        operands: Operands,
+        activation: ActivationArguments,
+        choice: Logits | Choices,
+        options: Options,
     ) -> Result:
         """The finalized tensor, or FlashInfer's list of three unfinalized ones."""
-        tokens, experts = self._bind(operands, activation)
-        width = self.valid_hidden_size or experts.hidden_size
-        padded = width != experts.hidden_size
+        tokens, storage, gemm1, gemm2, output1_scale = operands
+        held = self.local_num_experts + self.shared_experts
+        sizes = Sizes(held, tokens.width, self.intermediate_size, _SIZE_ARGUMENTS)
+        first, valid = self.local_expert_offset, self.valid_hidden_size
+        experts = _experts(storage, sizes, gemm1, gemm2, output1_scale, activation, first, valid)
+        hidden = experts.hidden_size
+        if hidden != sizes.hidden:
+            tokens = padding.narrow_tokens(tokens, hidden)
+        width = valid or hidden
+        padded = width != hidden
         output = options.output if options.do_finalize else None
         if padded and output is not None:
             checks.check_tensor("output", output, (torch.bfloat16,), experts.device)
@@ -169,29 +188,6 @@ class Layer:
             return [rows, result.weights, result.row_of_slot.view(-1)]
         return padding.trim(result, width, output) if padded else result
 
-    def _bind(self, operands: Operands, activation: Activation) -> tuple[Tokens, ExpertSet]:
-        tokens, storage, gemm1, gemm2, output1_scale = operands
-        held = self.local_num_experts + self.shared_experts
-        sizes = Sizes(held, tokens.width, self.intermediate_size, _SIZE_ARGUMENTS)
-        gated = activation.gated
-        w13 = up_weight(gemm1, storage, sizes, gated)
-        if self.valid_hidden_size is not None:
-            hidden = padding.down_rows(self.valid_hidden_size, tokens.width, gemm2.weights)
-            if hidden != tokens.width:
-                tokens, w13 = padding.narrow(tokens, w13, hidden)
-            sizes = sizes._replace(hidden=hidden, source=f"valid_hidden_size, {sizes.source}")
-        w2 = down_weight(gemm2, storage, sizes, w13)
-
-        # The native path scales both halves by the gate's scale. FlashInfer scales the up half
-        # by output1_scale alone, so wherever the result is linear in that half, divide again.
-        linear_in_up = gated and activation.kind is not ActivationKind.SITU
-        folded = None
-        if storage.format.quantized:
-            divisor = gemm1.scale if linear_in_up else None
-            folded = FoldedScales(output1_scale, divisor, accumulator_units=True)
-        first = self.local_expert_offset
-        return tokens, ExpertSet(w13, w2, activation, gemm1.bias, gemm2.bias, first, folded=folded)
-
     def _record(self, ids: Tensor, replay_out: Tensor) -> None:
         name, tokens = "routing_replay_out", ids.shape[0]
         checks.check_tensor(name, replay_out, (torch.int16,), ids.device)
@@ -211,10 +207,34 @@ class Layer:
         return Choices(weights, ids, choice.packed)
 
 
-def activation_of(
-    activation_type: int, alpha: Tensor | None, beta: Tensor | None, limit: Tensor | None
-) -> Activation:
-    return Activation(activation_kind(activation_type), alpha, beta, limit)
+@remembered_by_metadata
+def _experts(
+    storage: Storage,
+    sizes: Sizes,
+    gemm1: Gemm,
+    gemm2: Gemm,
+    output1_scale: Tensor | None,
+    function: ActivationArguments,
+    first_expert: int,
+    valid_hidden_size: int | None,
+) -> ExpertSet:
+    activation = Activation(activation_kind(function.activation_type), *function[1:])
+    w13 = up_weight(gemm1, storage, sizes, activation.gated)
+    if valid_hidden_size is not None:
+        hidden = padding.down_rows(valid_hidden_size, sizes.hidden, gemm2.weights)
+        if hidden != sizes.hidden:
+            w13 = padding.narrow_weight(w13, hidden)
+        sizes = sizes._replace(hidden=hidden, source=f"valid_hidden_size, {sizes.source}")
+    w2 = down_weight(gemm2, storage, sizes, w13)
+
+    # The native path scales both halves by the gate's scale. FlashInfer scales the up half
+    # by output1_scale alone, so wherever the result is linear in that half, divide again.
+    linear_in_up = activation.gated and activation.kind is not ActivationKind.SITU
+    folded = None
+    if storage.format.quantized:
+        divisor = gemm1.scale if linear_in_up else None
+        folded = FoldedScales(output1_scale, divisor, accumulator_units=True)
+    return ExpertSet(w13, w2, activation, gemm1.bias, gemm2.bias, first_expert, folded=folded)
 
 
 def is_blocked(weight_layout: int) -> bool:

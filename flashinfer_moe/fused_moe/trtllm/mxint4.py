@@ -5,11 +5,19 @@ from __future__ import annotations
 from torch import Tensor
 
 from flashinfer_moe.fused_moe.arguments import refuse, with_argument_names
-from flashinfer_moe.fused_moe.enums import RoutingMethodType
+from flashinfer_moe.fused_moe.enums import ActivationType, RoutingMethodType
 from flashinfer_moe.fused_moe.routing import Router
-from flashinfer_moe.fused_moe.trtllm.layer import NAMES, Layer, Operands, Options, TopkIds, as_list
+from flashinfer_moe.fused_moe.trtllm.layer import (
+    NAMES,
+    ActivationArguments,
+    Layer,
+    Operands,
+    Options,
+    TopkIds,
+    as_list,
+)
 from flashinfer_moe.fused_moe.weights import Gemm, Storage
-from flashinfer_moe.model import Activation, ActivationKind, Format, GateOrder, Layout, Tokens
+from flashinfer_moe.model import Format, GateOrder, Layout, Tokens
 
 _STORAGE = Storage(
     Format.MXINT4, Layout(GateOrder.UP_GATE_INTERLEAVED, 32, k_blocked=True, swizzled_scales=True)
@@ -64,7 +72,9 @@ def trtllm_mxint4_block_scale_moe(
     gemm1 = Gemm(gemm1_weights, gemm1_weights_scale)
     gemm2 = Gemm(gemm2_weights, gemm2_weights_scale)
     operands = Operands(Tokens(hidden_states, Format.BF16), _STORAGE, gemm1, gemm2)
-    activation = Activation(ActivationKind.SWIGLU, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(
+        ActivationType.Swiglu, gemm1_alpha, gemm1_beta, gemm1_clamp_limit
+    )
     router = Router(routing_method_type, routing_bias, n_group, topk_group, routed_scaling_factor)
     choice = layer.route(routing_logits, router, norm_topk_prob, routing_replay_out)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
@@ -114,7 +124,9 @@ def trtllm_mxint4_block_scale_routed_moe(
     gemm1 = Gemm(gemm1_weights, gemm1_weights_scale)
     gemm2 = Gemm(gemm2_weights, gemm2_weights_scale)
     operands = Operands(Tokens(hidden_states, Format.BF16), _STORAGE, gemm1, gemm2)
-    activation = Activation(ActivationKind.SWIGLU, gemm1_alpha, gemm1_beta, gemm1_clamp_limit)
+    activation = ActivationArguments(
+        ActivationType.Swiglu, gemm1_alpha, gemm1_beta, gemm1_clamp_limit
+    )
     choice = layer.routed(topk_ids, routing_method_type)
     options = Options(do_finalize, enable_pdl, output, workspace_buffer, tune_max_num_tokens)
     return as_list(layer.run(operands, activation, choice, options))

@@ -20,33 +20,27 @@ def down_rows(valid_hidden_size: int, hidden: int, gemm2_weights: Tensor) -> int
     return min(hidden, round_up(valid_hidden_size, _ROW_MULTIPLE))
 
 
-def narrow(tokens: Tokens, w13: Weight, hidden: int) -> tuple[Tokens, Weight]:
-    """Drops the zero columns beyond `hidden`, a multiple of 128, to match the second matrix.
-
-    The elements stay where they lie. Block scales have to be contiguous, so they are copied.
-    """
-    if w13.layout.k_blocked:
-        raise NotImplementedError(
-            "valid_hidden_size is not implemented for blocked weights whose second matrix is "
-            f"padded less than the first; pad gemm2_weights to {tokens.width} rows"
-        )
-    return _narrow_tokens(tokens, hidden), _narrow_weight(w13, hidden)
-
-
 def trim(rows: Tensor, width: int, output: Tensor | None = None) -> Tensor:
     """The first `width` columns as a dense tensor, which is `output` if that is given."""
     valid = rows[:, :width]
     return valid.contiguous() if output is None else output.copy_(valid)
 
 
-def _narrow_tokens(tokens: Tokens, hidden: int) -> Tokens:
+def narrow_tokens(tokens: Tokens, hidden: int) -> Tokens:
+    """Drops the zero columns beyond `hidden`, a multiple of 128, to match the second matrix."""
     format, scales = tokens.format, tokens.block_scale
     if scales is not None:
         scales = scales[:, : hidden // (format.row_block or FP8_BLOCK_SIZE)].contiguous()
     return replace(tokens, data=tokens.data[:, : hidden // format.packing], block_scale=scales)
 
 
-def _narrow_weight(weight: Weight, hidden: int) -> Weight:
+def narrow_weight(weight: Weight, hidden: int) -> Weight:
+    """Likewise. The elements stay where they lie, but the kernels read dense block scales only."""
+    if weight.layout.k_blocked:
+        raise NotImplementedError(
+            "valid_hidden_size is not implemented for blocked weights whose second matrix is "
+            f"padded less than the first; pad gemm2_weights to {weight.columns} rows"
+        )
     format, scales = weight.format, weight.block_scale
     assert scales is not None  # only the block-scaled functions have valid_hidden_size
     if weight.layout.swizzled_scales:
