@@ -115,3 +115,17 @@ def test_a_tensor_that_needs_a_gradient_is_named():
     arguments["gemm2_weights"].requires_grad_()
     with pytest.raises(RuntimeError, match=r"^gemm2_weights requires a gradient"):
         function(**arguments)
+
+
+def test_a_pair_of_ids_and_weights_needs_both():
+    function, arguments = call_of("nvfp4", routed=True)
+    with pytest.raises(TypeError, match=r"^topk_ids\[1\] has type NoneType"):
+        function(**arguments | {"topk_ids": (arguments["topk_ids"] >> 16, None)})
+
+
+def test_a_refused_call_leaves_routing_replay_out_alone():
+    function, arguments = call_of("bf16", routed=True)
+    replay = torch.full((13, 2), -7, dtype=torch.int16)
+    with pytest.raises(ValueError, match="intermediate_size"):
+        function(**arguments | {"routing_replay_out": replay, "intermediate_size": 64})
+    assert (replay == -7).all()

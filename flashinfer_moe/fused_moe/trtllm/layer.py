@@ -102,6 +102,7 @@ class Layer:
     shared_experts: int = 0
     valid_hidden_size: int | None = None
     valid_intermediate_size: int | None = None
+    _replay: tuple[Tensor, Tensor] | None = None  # routing_replay_out's rows, and their ids
 
     def __post_init__(self) -> None:
         experts, local = self.num_experts, self.local_num_experts
@@ -139,6 +140,7 @@ class Layer:
         """The choice that the caller has made. Its weights are final, whatever the method."""
         member(RoutingMethodType, "routing_method_type", method)
         if isinstance(topk_ids, (tuple, list)) and len(topk_ids) == 2:
+            checks.check_type("topk_ids[1]", topk_ids[1], Tensor)
             choice = Choices(topk_ids[1], topk_ids[0])
         else:
             choice = Choices(None, topk_ids, packed=True)
@@ -183,17 +185,21 @@ class Layer:
             tune_max_num_tokens=options.tune_max_num_tokens,
         )
         result = ops.execute(call)
+        if self._replay is not None:
+            replay_out, ids = self._replay
+            replay_out.copy_(ids)
         if isinstance(result, Unfinalized):
             rows = padding.trim(result.rows, width) if padded else result.rows
             return [rows, result.weights, result.row_of_slot.view(-1)]
         return padding.trim(result, width, output) if padded else result
 
     def _record(self, ids: Tensor, replay_out: Tensor) -> None:
+        """Leaves the writing to `run`, so that a call that is refused changes nothing."""
         name, tokens = "routing_replay_out", ids.shape[0]
         checks.check_tensor(name, replay_out, (torch.int16,), ids.device)
         if replay_out.shape[1:] != (self.top_k,) or replay_out.shape[0] < tokens:
             raise checks.shape_error(name, replay_out, f"[{tokens} or more, {self.top_k}]")
-        replay_out[:tokens] = ids[:, : self.top_k]
+        self._replay = replay_out[:tokens], ids[:, : self.top_k]
 
     def _with_shared_slots(self, choice: Choices) -> Choices:
         count, ids, weights = self.shared_experts, choice.ids, choice.weights
