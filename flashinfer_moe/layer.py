@@ -44,9 +44,13 @@ class MoELayer(nn.Module):
         checks.check_type("router", router, nn.Linear)
         checks.check_type("experts", experts, Experts)
         checks.check_type("routing", routing, Routing)
-        if shared_expert is not None and shared_expert.num_experts != 1:
-            raise ValueError(f"shared_expert holds {shared_expert.num_experts} experts; expected 1")
-        if shared_expert is None and shared_gate is not None:
+        _check_width("experts", experts, latent[0].out_features if latent else router.in_features)
+        if shared_expert is not None:
+            checks.check_type("shared_expert", shared_expert, Experts)
+            if (count := shared_expert.num_experts) != 1:
+                raise ValueError(f"shared_expert holds {count} experts; expected 1")
+            _check_width("shared_expert", shared_expert, router.in_features)
+        elif shared_gate is not None:
             raise ValueError("shared_gate was given, but there is no shared_expert to weight")
         self.router = router
         self.experts = experts
@@ -143,7 +147,8 @@ class MoELayer(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update(self._held_tensors(prefix))
+        for key, tensor in self._held_tensors(prefix):
+            destination[key] = tensor if keep_vars else tensor.detach()
 
     def _load_from_state_dict(
         self,
@@ -155,14 +160,19 @@ class MoELayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if local_metadata.get("assign_to_params_buffers"):
+            raise NotImplementedError("assign is not implemented; experts are loaded in place")
         for key, tensor in self._held_tensors(prefix):
             saved = state_dict.pop(key, None)
             if saved is None:
                 missing_keys.append(key)
             elif saved.shape != tensor.shape:
                 error_msgs.append(str(checks.shape_error(key, saved, list(tensor.shape))))
+            elif saved.dtype != tensor.dtype and {saved.dtype, tensor.dtype} - {*checks.FLOATS}:
+                # Converting codes or scale bytes would turn them into other values.
+                error_msgs.append(f"{key} has dtype {saved.dtype}; expected {tensor.dtype}")
             else:
-                tensor.copy_(saved)
+                tensor.detach().copy_(saved.detach())
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -170,6 +180,13 @@ class MoELayer(nn.Module):
     def _held_tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
         for name in ("experts", "shared_expert", "routing"):
             yield from named_tensors(prefix + name, getattr(self, name))
+
+
+def _check_width(name: str, experts: Experts, width: int) -> None:
+    if experts.hidden_size != width:
+        raise ValueError(
+            f"{name} has hidden size {experts.hidden_size}; expected {width}, like its input"
+        )
 
 
 def _fp32_linear(linear: nn.Linear, x: Tensor) -> Tensor:

@@ -58,11 +58,18 @@ def test_a_call_that_needs_gradients_is_refused():
         random_layer()(tokens(2).requires_grad_())
 
 
-def test_a_shared_expert_is_one_expert():
-    with pytest.raises(ValueError, match="shared_expert holds 8 experts"):
-        fm.MoELayer(
-            nn.Linear(HIDDEN, 8), random_experts(), fm.Routing(2), shared_expert=random_experts()
-        )
+@pytest.mark.parametrize(
+    ("width", "shared", "message"),
+    [
+        (HIDDEN, {}, "shared_expert holds 8 experts"),
+        (HIDDEN, {"experts": 1, "hidden": 64}, "shared_expert has hidden size 64; expected 256"),
+        (64, {"experts": 1, "hidden": 64}, "experts has hidden size 256; expected 64"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(width, shared, message):
+    parts = nn.Linear(width, 8), random_experts(), fm.Routing(2)
+    with pytest.raises(ValueError, match=message):
+        fm.MoELayer(*parts, shared_expert=random_experts(**shared))
 
 
 def test_to_moves_every_tensor():
@@ -88,6 +95,23 @@ def test_the_state_dict_and_a_copy_hold_the_whole_layer():
     assert_same_bits(copy.deepcopy(source)(x), source(x))
     with pytest.raises(RuntimeError, match=r"Missing key.*experts\.w13\.block_scale"):
         target.load_state_dict(random_layer().state_dict())
+
+
+def test_loading_ignores_gradients_on_either_side():
+    source, target, x = random_layer(), random_layer(), tokens(4)
+    target.load_state_dict({key: nn.Parameter(t) for key, t in source.state_dict().items()})
+    assert_same_bits(target(x), source(x))
+    target.experts.w13.data.requires_grad_()
+    target.load_state_dict(source.state_dict())
+    assert not any(tensor.requires_grad for tensor in target.state_dict().values())
+
+
+def test_loading_refuses_what_it_would_get_wrong():
+    layer = random_layer("mxfp4")
+    with pytest.raises(RuntimeError, match=r"w13\.block_scale has dtype torch\.bfloat16"):
+        layer.load_state_dict(random_layer("mxint4").state_dict())
+    with pytest.raises(NotImplementedError, match="assign"):
+        layer.load_state_dict(layer.state_dict(), assign=True)
 
 
 def test_compiles_whole_with_a_dynamic_token_count(device):
