@@ -1,14 +1,27 @@
 """The layer on our kernels: plan it, as a pure function of sizes, then launch."""
 
-from flashinfer_moe.backends.cuda.run import route, run, warmup, workspace_size
+from flashinfer_moe.backends.cuda.run import (
+    Chooser,
+    Tactics,
+    check_runs,
+    route,
+    run,
+    shape_of,
+    warmup,
+    workspace_size,
+)
 from flashinfer_moe.backends.cuda.shape import LayerShape, refusal
 from flashinfer_moe.backends.cuda.variants import specs_for_all_sizes, specs_for_layer
 
 __all__ = [
+    "Chooser",
     "LayerShape",
+    "Tactics",
+    "check_runs",
     "refusal",
     "route",
     "run",
+    "shape_of",
     "specs_for_all_sizes",
     "specs_for_layer",
     "warmup",

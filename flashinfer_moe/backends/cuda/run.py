@@ -3,68 +3,68 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flashinfer_moe.backends.cuda import workspace
+from flashinfer_moe.backends.cuda import loading, workspace
 from flashinfer_moe.backends.cuda.arguments import Chunk, choice_only_params
 from flashinfer_moe.backends.cuda.device import Device, aligned_address, device_of
+from flashinfer_moe.backends.cuda.loading import Step
 from flashinfer_moe.backends.cuda.plan import Plan, RoutePlan, make_plan, plan_route
 from flashinfer_moe.backends.cuda.shape import LayerShape, arch_refusal, refusal
+from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.backends.cuda.variants import plans_for_layer, specs_for_layer
-from flashinfer_moe.jit import Kernel, build_jit_specs
+from flashinfer_moe.jit import Kernel
 from flashinfer_moe.kernels import routing as kernels
-from flashinfer_moe.model import (
-    Call,
-    ExpertSet,
-    Logits,
-    Routing,
-    Unfinalized,
-    ceil_div,
-    round_up,
-)
+from flashinfer_moe.model import Call, ExpertSet, Logits, Routing, Unfinalized, round_up
+
+Tactics = tuple[Tactic, Tactic]
+Chooser = Callable[[LayerShape, int, Device], Tactics | None]
+"""Gives the tactics for a token count, or None for the defaults. Its answers are cached."""
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A loaded kernel and its grid."""
+class _Program(NamedTuple):
+    """What runs a chunk of one size."""
 
-    kernel: Kernel
-    blocks: int
-    threads: int
-    cluster: int = 1
+    plan: Plan
+    offsets: workspace.Offsets
+    steps: dict[str, Step]
 
 
-def run(call: Call) -> Tensor | Unfinalized:
-    x, choice = call.tokens, call.choice
-    place, tokens = x.data.device, x.count
-    device = device_of(place)
-    routed = choice.logits.shape[1] if isinstance(choice, Logits) else None
-    quantized = x.format if x.format.quantized else None
-    shape = LayerShape.of(call.experts, choice.slots, call.out_dtype, routed, quantized)
-    _check_runs(shape, device.arch)
-    result = _new_result(call, shape)
+class _Batch(NamedTuple):
+    """All that a call needs besides its tensors."""
+
+    chunk_tokens: int
+    scratch_bytes: int
+    programs: dict[int, _Program]  # by size: the last chunk may be shorter
+
+
+def run(call: Call, choose: Chooser | None = None) -> Tensor | Unfinalized:
+    x, scratch = call.tokens.data, call.workspace
+    shape, tokens, device = shape_of(call), x.shape[0], device_of(x.device)
     if tokens == 0:
-        return result
+        check_runs(shape, device.arch)
+        return _new_result(call, shape)
+    aligned_address("x", x)
+    owned = scratch is None
+    limit = workspace.default_limit() if scratch is None else scratch.shape[0]
+    size, scratch_bytes, programs = _load(shape, tokens, device, limit, owned, choose)
+    result = _new_result(call, shape)
+    if scratch is None:
+        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
 
-    aligned_address("x", x.data)
-    scratch, size = _scratch(call, shape)
     start = round_up(scratch.data_ptr(), workspace.ALIGNMENT)
     # Everything is packed before anything is launched, so that an error leaves no half result.
-    launches = [
-        launch
-        for first in range(0, tokens, size)
-        for launch in _launches(
-            call, shape, device, first, min(size, tokens - first), start, result
-        )
-    ]
+    launches = []
+    for first in range(0, tokens, size):
+        count = min(size, tokens - first)
+        launches += _launches(call, programs[count], first, count, start, result)
     stream, dependent = device.stream, call.dependent_launch
-    for step, params in launches:
-        step.kernel.launch(
-            step.blocks, step.threads, stream, params, cluster=step.cluster, dependent=dependent
-        )
+    for (kernel, blocks, threads, cluster), params in launches:
+        kernel.launch(blocks, threads, stream, params, cluster=cluster, dependent=dependent)
     return result
 
 
@@ -89,17 +89,38 @@ def workspace_size(experts: ExpertSet, slots: int, tokens: int) -> int:
     return workspace.needed_bytes(LayerShape.of(experts, slots, torch.bfloat16), tokens)
 
 
-def warmup(experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype) -> None:
+def warmup(
+    experts: ExpertSet,
+    routing: Routing,
+    max_tokens: int,
+    dtype: torch.dtype,
+    tuned: Iterable[Plan] = (),
+) -> None:
     device = device_of(experts.device)
     shapes = _shapes_to_warm(experts, routing, dtype)
-    _check_runs(shapes[0], device.arch)
-    build_jit_specs(
-        spec for shape in shapes for spec in specs_for_layer(shape, device.arch, max_tokens)
-    )
+    check_runs(shapes[0], device.arch)
+    tuned = list(tuned)
+    specs = [spec for shape in shapes for spec in specs_for_layer(shape, device.arch, max_tokens)]
+    specs += [spec for plan in tuned for spec in plan.specs(device.arch).values()]
+    loading.build_missing(specs, device)
     for shape in shapes:
         _load_route(1, shape.all_experts, device)
         for plan in plans_for_layer(shape, max_tokens):
-            _load_kernels(plan, device)
+            loading.load_plan(plan, device)
+    for plan in tuned:
+        loading.load_plan(plan, device)
+
+
+def shape_of(call: Call) -> LayerShape:
+    choice, format = call.choice, call.tokens.format
+    routed = choice.logits.shape[1] if isinstance(choice, Logits) else None
+    quantized = format if format.quantized else None
+    return LayerShape.of(call.experts, choice.slots, call.out_dtype, routed, quantized)
+
+
+def check_runs(shape: LayerShape, arch: str) -> None:
+    if reason := refusal(shape, arch):
+        raise ValueError(reason)
 
 
 def _shapes_to_warm(experts: ExpertSet, routing: Routing, dtype: torch.dtype) -> list[LayerShape]:
@@ -112,12 +133,6 @@ def _shapes_to_warm(experts: ExpertSet, routing: Routing, dtype: torch.dtype) ->
     else:
         sizes = [max(least, 1), *(size for size in kernels.EXPERT_BUCKETS if size > least)]
     return [LayerShape.of(experts, routing.slots, dtype, size) for size in (None, *sizes)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _check_runs(shape: LayerShape, arch: str) -> None:
-    if reason := refusal(shape, arch):
-        raise ValueError(reason)
 
 
 def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:
@@ -136,30 +151,16 @@ def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:
     )
 
 
-def _scratch(call: Call, shape: LayerShape) -> tuple[Tensor, int]:
-    """The scratch memory, and the tokens of one chunk."""
-    x, given = call.tokens.data, call.workspace
-    limit = workspace.default_limit() if given is None else given.shape[0]
-    size = workspace.chunk_tokens(shape, x.shape[0], limit)
-    if size == 0:
-        name = workspace.LIMIT_VARIABLE if given is None else "workspace"
-        needed = workspace.needed_bytes(shape, 1)
-        raise ValueError(f"{name} gives {limit} bytes; expected at least one token's {needed}")
-    if given is not None:
-        return given, size
-    return x.new_empty(workspace.needed_bytes(shape, size), dtype=torch.uint8), size
-
-
 def _launches(
     call: Call,
-    shape: LayerShape,
-    device: Device,
+    program: _Program,
     first: int,
     tokens: int,
     scratch: int,
     result: Tensor | Unfinalized,
-) -> list[tuple[_Step, bytes]]:
-    plan, offsets, steps = _load(shape, tokens, device)
+) -> list[tuple[Step, bytes]]:
+    plan, offsets, steps = program
+    shape = plan.shape
     at = workspace.Offsets(*[scratch + offset for offset in offsets])
     if isinstance(result, Unfinalized):
         rows = result.rows.data_ptr() + first * shape.slots * 2 * shape.hidden
@@ -183,43 +184,24 @@ def _launches(
 
 @functools.lru_cache(maxsize=4096)
 def _load(
-    shape: LayerShape, tokens: int, device: Device
-) -> tuple[Plan, workspace.Offsets, dict[str, _Step]]:
-    plan = make_plan(shape, tokens)
-    route, slots = plan.route, tokens * shape.slots
-    requantize_warps = slots * kernels.conversion_warps(plan.requantize, shape.intermediate)
-    finalize_warps = tokens * ceil_div(shape.hidden, kernels.FINALIZE_WARP_COLUMNS)
-    grids: dict[str, tuple[int, ...]] = {
-        "route": (route.blocks + route.conversion_blocks, route.threads),
-        "sort": (route.blocks, kernels.SORT_THREADS),
-        "up": plan.up.grid(device.multiprocessors),
-        "requantize": _grid_of_warps(requantize_warps, kernels.REQUANTIZE_THREADS),
-        "down": plan.down.grid(device.multiprocessors),
-        "finalize": _grid_of_warps(finalize_warps, kernels.FINALIZE_THREADS),
-    }
-    steps = {
-        name: _Step(kernel, *grids[name]) for name, kernel in _load_kernels(plan, device).items()
-    }
-    return plan, workspace.lay_out(shape, tokens), steps
-
-
-def _grid_of_warps(warps: int, threads: int) -> tuple[int, int]:
-    return ceil_div(32 * warps, threads), threads
-
-
-def _load_kernels(plan: Plan, device: Device) -> dict[str, Kernel]:
-    specs = plan.specs(device.arch)
-    build_jit_specs(specs.values())
-    gemms = {"up": plan.up.gemm, "down": plan.down.gemm}
-    return {
-        name: spec.build_and_load().kernel("gemm", device.number, gemms[name].shared_bytes)
-        if name in gemms
-        else spec.build_and_load().kernel(name, device.number)
-        for name, spec in specs.items()
-    }
+    shape: LayerShape, tokens: int, device: Device, limit: int, owned: bool, choose: Chooser | None
+) -> _Batch:
+    """One cache for everything, as hashing and comparing a shape takes microseconds."""
+    check_runs(shape, device.arch)
+    size = workspace.chunk_tokens(shape, tokens, limit)
+    if size == 0:
+        name = workspace.LIMIT_VARIABLE if owned else "workspace"
+        needed = workspace.needed_bytes(shape, 1)
+        raise ValueError(f"{name} gives {limit} bytes; expected at least one token's {needed}")
+    programs = {}
+    for count in {size, tokens % size or size}:
+        plan = make_plan(shape, count, choose(shape, count, device) if choose else None)
+        steps = loading.load_steps(plan, count, device)
+        programs[count] = _Program(plan, workspace.lay_out(shape, count), steps)
+    return _Batch(size, workspace.needed_bytes(shape, size), programs)
 
 
 @functools.lru_cache(maxsize=4096)
 def _load_route(tokens: int, experts: int, device: Device) -> tuple[RoutePlan, Kernel]:
     plan = plan_route(tokens, experts)
-    return plan, plan.spec(device.arch).build_and_load().kernel("route", device.number)
+    return plan, loading.load_kernel(plan.spec(device.arch), "route", device)
