@@ -14,7 +14,7 @@ import typer
 from flashinfer_moe import jit
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import options
-from flashinfer_moe.cli.output import build_with_progress
+from flashinfer_moe.cli.output import build_with_progress, explaining_errors
 
 app = typer.Typer(
     add_completion=False,
@@ -32,16 +32,10 @@ def build_wheel(
     format: options.WeightFormat = None,
     tensor_parallel: options.TensorParallel = 1,
     flashinfer_layouts: options.FlashinferLayouts = False,
+    tuning: options.Tuning = None,
 ) -> None:
     """Compile kernels into a wheel for machines with no compiler. Needs no GPU."""
-    specs = select_specs(
-        archs or jit.target_archs() or [options.FALLBACK_ARCH],
-        only=only,
-        model=model,
-        format=format,
-        tensor_parallel=tensor_parallel,
-        flashinfer_layouts=flashinfer_layouts,
-    )
+    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     out_dir.mkdir(parents=True, exist_ok=True)  # Fail now, not after the build.
     # This is the command that the variable's error recommends, so it must work where that is set.
     os.environ.pop("FLASHINFER_MOE_DISABLE_JIT", None)
@@ -52,10 +46,8 @@ def build_wheel(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
+    with explaining_errors():
         app(arguments)
-    except (ValueError, OSError, jit.JitError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

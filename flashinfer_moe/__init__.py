@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from flashinfer_moe.autotuner import autotune
 from flashinfer_moe.experts import Experts
 from flashinfer_moe.model import (
     Activation,
@@ -32,6 +33,7 @@ __all__ = [
     "Scoring",
     "Unfinalized",
     "Weight",
+    "autotune",
     "moe",
     "route",
     "routed_moe",
@@ -39,9 +41,10 @@ __all__ = [
     "workspace_size",
 ]
 
-# Imported on first use: the checkpoint reader, and the names that FlashInfer has at its top level.
+# Imported on first use: what loads a heavy library, and FlashInfer's top-level names.
 _LAZY_MODULES = {
     "layer": ("MoELayer",),
+    "support": ("why_unsupported",),
     "fused_moe": (
         "B12xMoEWrapper",
         "b12x_fused_moe",

@@ -1,16 +1,23 @@
 """Which kernel variants a model, or an architecture as a whole, needs. No GPU is involved."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
+from flashinfer_moe.autotuner import TuningWarning, file
+from flashinfer_moe.autotuner.winners import Winners, all_offered
 from flashinfer_moe.backends.cuda import LayerShape, refusal, specs_for_all_sizes, specs_for_layer
-from flashinfer_moe.checkpoints import ModelDescription, describe_model
-from flashinfer_moe.jit import JitSpec, parse_arch
+from flashinfer_moe.backends.cuda.plan import Plan, make_plan
+from flashinfer_moe.checkpoints import BUILTIN_MODELS, ModelDescription, describe_model
+from flashinfer_moe.jit import JitSpec, parse_arch, target_archs
 from flashinfer_moe.kernels.quantize import quantizer_specs
 from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div, round_up
 from flashinfer_moe.model.call import TOKEN_FORMATS
 
+FALLBACK_ARCH = "sm_90a"
 KERNEL_FORMATS = tuple(format for format in Format if format is not Format.FP32)
 
 # Clamps and biases are run-time values, so SwiGLU's variants serve its clamped form too.
@@ -34,19 +41,20 @@ _FLASHINFER_LAYOUTS = {
 
 
 def select_specs(
-    archs: Sequence[str],
-    *,
+    archs: Sequence[str] | None = None,
     only: str | None = None,
     model: str | None = None,
     format: str | None = None,
     tensor_parallel: int = 1,
     flashinfer_layouts: bool = False,
+    tuning: Path | None = None,
 ) -> list[JitSpec]:
     """The variants to build for each architecture, sorted by name.
 
     With a `model` (a built-in name, a folder, a config file or a hub name) they are what its
     layers launch at any batch size. Without one they are the common set, whatever the sizes.
-    `format` replaces the model's own, or narrows the common set; `only` is a glob of names.
+    `format` replaces the model's own, or narrows the common set. `tuning` adds a file's tactics.
+    `only` is a glob of those names; without a model, it may also be the whole name of any variant.
     """
     if tensor_parallel < 1 or (tensor_parallel > 1 and model is None):
         raise ValueError(f"tensor_parallel must be 1, or more with a model; got {tensor_parallel}")
@@ -58,9 +66,11 @@ def select_specs(
     # Scales as a checkpoint stores them, and as Experts.repack() leaves them.
     repacked = [_in_layout(s, Layout(swizzled_scales=True)) for s in shapes if s.format.row_block]
     foreign = list(_flashinfer_shapes(shapes)) if flashinfer_layouts else []
+    tuned = _tuned_plans(tuning) if tuning else []
 
     specs: list[JitSpec] = []
-    for arch in map(parse_arch, archs):
+    targets = [parse_arch(arch) for arch in archs or target_archs() or [FALLBACK_ARCH]]
+    for arch in targets:
         for shape in shapes:
             if reason := refusal(shape, arch):
                 raise ValueError(f"cannot build for {arch}: {reason}")
@@ -69,12 +79,17 @@ def select_specs(
             specs += specs_for_layer(shape, arch) if model else specs_for_all_sizes(shape, arch)
         if model is None or flashinfer_layouts:
             specs += quantizer_specs(arch)
+        specs += [s for p in tuned if not refusal(p.shape, arch) for s in p.specs(arch).values()]
 
     by_name = {spec.name: spec for spec in specs}
     names = [name for name in sorted(by_name) if only is None or fnmatchcase(name, only)]
-    if by_name and not names:
-        raise ValueError(f"only={only!r} matches no variant; names look like {max(by_name)}")
-    return [by_name[name] for name in names]
+    if names:
+        return [by_name[name] for name in names]
+    if only and model is None:
+        named = (s for arch in targets for s in _specs_like(only, arch) if s.name == only)
+        if spec := next(named, None):
+            return [spec]
+    raise ValueError(f"only={only!r} matches no variant; names look like {max(by_name)}")
 
 
 def kernel_format(name: str) -> Format:
@@ -94,9 +109,40 @@ def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
     return {shard, last}
 
 
-def _common_shapes(format: Format | None) -> Iterator[LayerShape]:
+def _tuned_plans(path: Path) -> list[Plan]:
+    """For every card in the file."""
+    winners = Winners.of(file.read(path), lambda text: warnings.warn(text, TuningWarning, 2))
+    return [plan for _, plan in winners.plans()]
+
+
+def _specs_like(name: str, arch: str) -> Iterator[JitSpec]:
+    """Variants beyond the common set, but only those that the words of a name leave possible."""
+    if not name.startswith(("up_", "down_")):
+        for shape in _in_all_dtypes(_common_shapes(None, [ActivationKind.SWIGLU])):
+            yield from specs_for_all_sizes(shape, arch)
+        return
+    activations = [kind for kind in ActivationKind if f"_{kind}_" in name]
+    formats = [format for format in KERNEL_FORMATS if f"{arch.replace('_', '')}_{format}_" in name]
+    shapes = [s for f in formats for s in _common_shapes(f, activations or [ActivationKind.SWIGLU])]
+    for shape in _in_all_dtypes(shapes):
+        if shape.quantized_tokens:  # they change no GEMM
+            continue
+        sizes = [
+            replace(shape, hidden=m.hidden, intermediate=m.intermediate, experts=m.experts)
+            for m in BUILTIN_MODELS.values()
+        ]
+        # A name ends in its tile's.
+        tactics = {t.tile: t for size in sizes for t in all_offered(size) if t.tile.name in name}
+        for tactic, layout in itertools.product(tactics.values(), _all_layouts(shape.format)):
+            if not refusal(laid_out := _in_layout(shape, layout), arch):
+                yield from make_plan(laid_out, 1, (tactic, tactic)).specs(arch).values()
+
+
+def _common_shapes(
+    format: Format | None, activations: Sequence[ActivationKind] = _COMMON_ACTIVATIONS
+) -> Iterator[LayerShape]:
     for weights in [format] if format else KERNEL_FORMATS:
-        for activation in _COMMON_ACTIVATIONS:
+        for activation in activations:
             # The sizes only have to suit every format and layout.
             yield from _in_format(LayerShape(2048, 1024, 128, 8, weights, activation), weights)
 
@@ -130,10 +176,31 @@ def _model_shapes(
 def _flashinfer_shapes(shapes: Sequence[LayerShape]) -> Iterator[LayerShape]:
     """Those calls fold their scales together, and may bring tokens that are already quantised."""
     for shape in shapes:
-        quantized = [name for name in map(Format, TOKEN_FORMATS[shape.format]) if name.quantized]
         for layout in _FLASHINFER_LAYOUTS.get(shape.format, ()):
-            for tokens in (None, *quantized):
+            for tokens in _token_formats(shape.format):
                 yield replace(_in_layout(shape, layout), quantized_tokens=tokens, folded=True)
+
+
+def _token_formats(weights: Format) -> list[Format | None]:
+    """None stands for tokens that are not quantised."""
+    return [None, *(name for name in map(Format, TOKEN_FORMATS[weights]) if name.quantized)]
+
+
+def _in_all_dtypes(shapes: Iterable[LayerShape]) -> Iterator[LayerShape]:
+    for shape in shapes:
+        dtypes = (Format.BF16, Format.FP16) if shape.format.quantized else (shape.format,)
+        for dtype, tokens in itertools.product(dtypes, _token_formats(shape.format)):
+            yield replace(shape, dtype=dtype, quantized_tokens=tokens)
+
+
+def _all_layouts(format: Format) -> Iterator[Layout]:
+    """Those that differ in their code, which blocks of columns do not."""
+    for order, shuffle in itertools.product(GateOrder, (0, 16, 32)):
+        yield Layout(order, shuffle)
+        if format.row_block:
+            yield Layout(order, shuffle, swizzled_scales=True)
+        if format is Format.MXFP4:
+            yield Layout(order, shuffle, hopper_interleaved=True)
 
 
 def _in_format(shape: LayerShape, format: Format) -> list[LayerShape]:

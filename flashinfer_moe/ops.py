@@ -5,6 +5,7 @@ An eager call goes straight to its backend. A traced one goes through a `torch.l
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashinfer_moe.backends import backend_for
+from flashinfer_moe.autotuner import AutoTuner
+from flashinfer_moe.backends import Backend, backend_for
 from flashinfer_moe.model import (
     Call,
     Choices,
@@ -90,7 +92,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 def warmup(
     experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype | None = None
 ) -> None:
-    """Compiles and loads every kernel that batches of up to `max_tokens` launch.
+    """Compiles and loads every kernel that batches of up to `max_tokens` launch, tuned or not.
 
     `dtype` is that of the tokens: by default that of the weights, or BF16 if they are quantised.
     """
@@ -98,7 +100,7 @@ def warmup(
     if dtype is None:
         dtype = torch.bfloat16 if experts.format.quantized else experts.format.dtype
     check_token_format("dtype", plain_format(dtype), experts.format)
-    backend_for(experts.device).warmup(experts, routing, max_tokens, dtype)
+    _backend(experts.device).warmup(experts, routing, max_tokens, dtype)
 
 
 def workspace_size(experts: ExpertSet, routing: Routing, max_tokens: int) -> int:
@@ -113,7 +115,7 @@ def execute(call: Call) -> Tensor | Unfinalized:
     if torch.is_grad_enabled():
         _refuse_gradients(_differentiable(call))
     if not _is_traced(x):
-        return backend_for(x.device).run(call)
+        return _backend(x.device).run(call)
     if not call.finalize:
         return Unfinalized(*torch.ops.flashinfer_moe.moe_unfinalized(*flat.flatten(call)))
     out = call.out
@@ -131,6 +133,19 @@ def execute_route(choice: Logits) -> tuple[Tensor, Tensor]:
         return _route(choice)
     weights, ids = torch.ops.flashinfer_moe.route(*flat.flatten(choice))
     return weights, ids
+
+
+def _backend(device: torch.device) -> Backend:
+    if AutoTuner.get().is_in_use and device.type == "cuda":
+        return _tuned_cuda_backend()
+    return backend_for(device)
+
+
+@functools.cache
+def _tuned_cuda_backend() -> Backend:
+    from flashinfer_moe.autotuner import backend  # late, as it loads the CUDA backend
+
+    return backend
 
 
 def _check_layer(experts: ExpertSet, routing: Routing, max_tokens: int) -> None:
@@ -168,11 +183,11 @@ def _refuse_gradients(tensors: dict[str, Tensor | None]) -> None:
 
 
 def _moe(call: Call) -> None:
-    backend_for(call.experts.device).run(call)
+    _backend(call.experts.device).run(call)
 
 
 def _moe_unfinalized(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    rows, weights, row_of_slot = backend_for(call.experts.device).run(call)
+    rows, weights, row_of_slot = _backend(call.experts.device).run(call)
     # A backend may hand back the weights that it was given, and an op may not return its input.
     return rows, weights.clone() if isinstance(call.choice, Choices) else weights, row_of_slot
 

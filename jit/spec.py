@@ -208,6 +208,5 @@ def _how_to_build(missing: Sequence[JitSpec]) -> str:
         f"{first.name}{others} is neither prebuilt nor cached, and FLASHINFER_MOE_DISABLE_JIT is "
         f"set. Build it into a kernel wheel with\n"
         f"    python -m flashinfer_moe.aot --arch {first.arch} --only {first.name} --out-dir dist\n"
-        "A variant outside the common set needs --model NAME too, and perhaps --format or "
-        "--flashinfer-layouts. Without --only, the wheel holds all that the model needs."
+        "With --model NAME in place of --only, the wheel holds all that the model needs."
     )

@@ -73,9 +73,11 @@ print(spec.get_library_path())
         (["--arch", "hopper"], "arch must be"),
         (["--arch", "9.0a", "--only", "nothing*"], "matches no variant"),
         (["--arch", "9.0a", "--format", "fp3"], "format must be"),
+        (["--arch", "9.0a", "--tuning", "absent.json"], "absent.json"),
     ],
 )
-def test_bad_selection_ends_in_a_message_and_no_wheel(tmp_path, options, message):
-    with pytest.raises(SystemExit, match=message):
+def test_bad_selection_ends_in_a_message_and_no_wheel(tmp_path, capsys, options, message):
+    with pytest.raises(SystemExit, match="1"):
         aot.main([*options, "--out-dir", str(tmp_path / "dist")])
+    assert message in capsys.readouterr().err
     assert not (tmp_path / "dist").exists()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import flashinfer_moe as fm
+from flashinfer_moe.autotuner.search import specs_to_search
 from flashinfer_moe.backends.cuda import LayerShape, specs_for_layer
 from flashinfer_moe.catalogue import KERNEL_FORMATS, select_specs, shard_sizes
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
@@ -86,6 +87,27 @@ def test_only_is_a_glob(common_set):
     assert selected(only="up_*nvfp4*") == {
         name for name in common_set if name.startswith("up_") and "nvfp4" in name
     }
+
+
+@pytest.mark.parametrize(
+    ("format", "activation", "layout", "dtype"),
+    [
+        (
+            "bf16",
+            "geglu_tanh",
+            fm.Layout("up_gate_interleaved", 32, k_blocked=True),
+            torch.bfloat16,
+        ),
+        ("fp8_block", "silu", fm.Layout(shuffle=16), torch.float16),
+        ("nvfp4", "swiglu_step", fm.Layout("up_gate", swizzled_scales=True), torch.float16),
+    ],
+)
+def test_only_finds_any_variant_by_its_whole_name(format, activation, layout, dtype, common_set):
+    shape = LayerShape.of(random_experts(format, activation, layout=layout), 2, dtype)
+    rare = [s for s in specs_to_search(shape, ARCH, [1, 4096], 4096) if s.name not in common_set]
+    assert rare
+    for spec in {spec.name.partition("_")[0]: spec for spec in rare}.values():
+        assert select_specs([ARCH], only=spec.name) == [spec]
 
 
 @pytest.mark.parametrize(

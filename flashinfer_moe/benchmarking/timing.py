@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from flashinfer_moe.autotuner.timing import calls_per_graph, time_in_turns
 from flashinfer_moe.backends import reference
 from flashinfer_moe.backends.reference.agreement import token_errors
 from flashinfer_moe.benchmarking.workload import Workload
@@ -33,9 +34,11 @@ class Rates:
 
     @classmethod
     def measure(cls) -> Rates:
+        gpu = torch.device("cuda")
+
         def best_us(run: Callable[[], object]) -> float:
             run()
-            return min(_elapsed_us(lambda: [run() for _ in range(4)]) for _ in range(3)) / 4
+            return min(time_in_turns([lambda: [run() for _ in range(4)]] * 3, gpu, 1, 0)) / 4
 
         # Random values: zeros draw less power, and so run at a higher clock.
         source = torch.randn(1 << 29, device="cuda")
@@ -98,8 +101,7 @@ def race(
     skew: float = 0.0,
 ) -> Cell:
     """Time the contestants in turns. One that gives a wrong result is not timed."""
-    # Each call in a graph routes differently, so that weights come from memory and not from L2.
-    calls = 16 if tokens <= 64 else 4 if tokens <= 512 else 2
+    calls = calls_per_graph(tokens)
     inputs = [workload.inputs(tokens, seed, skew) for seed in range(calls)]
     cell = Cell(tokens, rates.floor_us(workload, inputs))
     graphs, host_us, errors = {}, {}, {}
@@ -109,13 +111,10 @@ def race(
             graphs[name], errors[name] = _checked_graph(forward, workload, inputs)
         except Exception as error:  # a peer may raise anything, and the others go on
             cell.failures[name] = f"{type(error).__name__}: {error}"
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(_ROUNDS):
-        for name, graph in graphs.items():
-            graph.replay()  # keeps the GPU busy while the timed replay is launched
-            samples[name].append(_elapsed_us(graph.replay) / calls)
-    for name, times in samples.items():
-        cell.results[name] = Result(statistics.median(times), host_us[name], errors[name])
+    replays = [graph.replay for graph in graphs.values()]
+    times = time_in_turns(replays, workload.experts.device, _ROUNDS, warmup=2)
+    for name, us in zip(graphs, times, strict=True):
+        cell.results[name] = Result(us / calls, host_us[name], errors[name])
     return cell
 
 
@@ -149,12 +148,3 @@ def _checked_graph(
     if error > workload.tolerance or not out.isfinite().all():
         raise ValueError(f"wrong result: a token is off by {error:.2%}, or is not finite")
     return graph, error
-
-
-def _elapsed_us(run: Callable[[], object]) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    run()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) * 1e3

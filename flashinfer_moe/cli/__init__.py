@@ -1,12 +1,11 @@
 """The `flashinfer-moe` command."""
 
-import sys
 from collections.abc import Sequence
 
 import typer
 
-from flashinfer_moe.cli import bench, demo, environment, modules
-from flashinfer_moe.jit import CudaError, JitError
+from flashinfer_moe.cli import bench, demo, environment, modules, tune
+from flashinfer_moe.cli.output import explaining_errors
 
 app = typer.Typer(
     help="Fused mixture-of-experts layers: try them, time them, and manage their kernels.",
@@ -18,6 +17,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     bench.bench,
+    tune.tune,
     modules.prebuild,
     modules.list_modules,
     modules.module_status,
@@ -29,9 +29,5 @@ for command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command. Faults that the user can mend get a message instead of a traceback."""
-    try:
+    with explaining_errors():
         app(arguments, prog_name="flashinfer-moe")
-    except (ValueError, OSError, JitError, CudaError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)

@@ -9,7 +9,7 @@ from typer import Option
 
 from flashinfer_moe.backends.cuda import LayerShape, refusal, specs_for_layer
 from flashinfer_moe.benchmarking import Rates, Workload, token_errors
-from flashinfer_moe.catalogue import kernel_format
+from flashinfer_moe.catalogue import FALLBACK_ARCH, kernel_format
 from flashinfer_moe.checkpoints import BUILTIN_MODELS, describe_model
 from flashinfer_moe.cli import options
 from flashinfer_moe.cli.bench import print_cells, time_layer
@@ -34,7 +34,7 @@ def demo(
         arch = parse_arch(torch.cuda.get_device_capability())
         print(f"Device   {torch.cuda.get_device_name()}", flush=True)
     else:
-        arch = options.FALLBACK_ARCH
+        arch = FALLBACK_ARCH
         print(
             "Device   no GPU: the kernels are compiled, and the reference backend runs", flush=True
         )

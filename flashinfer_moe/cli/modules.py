@@ -15,10 +15,11 @@ def prebuild(
     format: options.WeightFormat = None,
     tensor_parallel: options.TensorParallel = 1,
     flashinfer_layouts: options.FlashinferLayouts = False,
+    tuning: options.Tuning = None,
     json: options.Json = False,
 ) -> None:
     """Fill the cache, so that no call waits for the compiler. Needs no GPU."""
-    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     began = time.perf_counter()
     compiled = build_with_progress(specs)
     seconds = time.perf_counter() - began
@@ -39,10 +40,11 @@ def list_modules(
     format: options.WeightFormat = None,
     tensor_parallel: options.TensorParallel = 1,
     flashinfer_layouts: options.FlashinferLayouts = False,
+    tuning: options.Tuning = None,
     json: options.Json = False,
 ) -> None:
     """Print the names of kernel variants, one a line."""
-    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     names = [spec.name for spec in specs]
     if json:
         print_json(names)
@@ -57,10 +59,11 @@ def module_status(
     format: options.WeightFormat = None,
     tensor_parallel: options.TensorParallel = 1,
     flashinfer_layouts: options.FlashinferLayouts = False,
+    tuning: options.Tuning = None,
     json: options.Json = False,
 ) -> None:
     """Say of each variant whether it is prebuilt in the kernel wheel, cached, or missing."""
-    specs = _select(archs, only, model, format, tensor_parallel, flashinfer_layouts)
+    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     statuses = [spec.status() for spec in specs]
     if json:
         print_json([{"name": s.name, "status": _word(s), "path": s.library_path} for s in statuses])
@@ -76,24 +79,6 @@ def clear_cache(json: options.Json = False) -> None:
         print_json({"cache_dir": jit.cache_dir(), "removed": removed})
     else:
         print(f"Removed {removed} variants from {jit.cache_dir()}.")
-
-
-def _select(
-    archs: list[str] | None,
-    only: str | None,
-    model: str | None,
-    format: str | None,
-    tensor_parallel: int,
-    flashinfer_layouts: bool,
-) -> list[jit.JitSpec]:
-    return select_specs(
-        archs or jit.target_archs() or [options.FALLBACK_ARCH],
-        only=only,
-        model=model,
-        format=format,
-        tensor_parallel=tensor_parallel,
-        flashinfer_layouts=flashinfer_layouts,
-    )
 
 
 def _word(status: jit.JitSpecStatus) -> str:

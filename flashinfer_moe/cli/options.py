@@ -1,13 +1,12 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from flashinfer_moe.catalogue import KERNEL_FORMATS
+from flashinfer_moe.catalogue import FALLBACK_ARCH, KERNEL_FORMATS
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
-
-FALLBACK_ARCH = "sm_90a"
 
 _MODEL = f"A hub name, a folder, a config file, or one of {', '.join(BUILTIN_MODELS)}."
 
@@ -34,5 +33,8 @@ TensorParallel = Annotated[
 ]
 FlashinferLayouts = Annotated[
     bool, Option("--flashinfer-layouts", help="Also the weight layouts of FlashInfer's calls.")
+]
+Tuning = Annotated[
+    Path | None, Option(metavar="FILE", help="Also the variants that this tuning file chooses.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

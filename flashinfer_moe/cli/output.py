@@ -1,13 +1,16 @@
 """Results go to stdout, and progress to stderr."""
 
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
+import torch
 from rich import progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from flashinfer_moe.jit import JitSpec, build_jit_specs
+from flashinfer_moe.jit import CudaError, JitError, JitSpec, Progress, build_jit_specs
 
 
 def print_json(value: object) -> None:
@@ -24,10 +27,21 @@ def print_table(headers: Sequence[str | Column], rows: Iterable[Sequence[str]]) 
     console.print(table)
 
 
-def build_with_progress(specs: Sequence[JitSpec]) -> int:
-    """Compile those of the specs that are missing, and return how many they were."""
+@contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Faults that the user can mend get a message instead of a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, JitError, CudaError, torch.OutOfMemoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """It appears with the first report. Where there is no terminal, each report is a line."""
     bar = progress.Progress(
-        progress.TextColumn("Compiling"),
+        progress.TextColumn(label),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
@@ -40,11 +54,18 @@ def build_with_progress(specs: Sequence[JitSpec]) -> int:
         if bar.console.is_terminal:
             bar.start()
         else:
-            bar.console.print(f"Compiling {done}/{total}", highlight=False)
+            bar.console.print(f"{label} {done}/{total}", highlight=False)
 
     try:
-        build_jit_specs(specs, progress=report)
+        yield report
     finally:
         if bar.live.is_started:
             bar.stop()
-    return int(bar.tasks[0].completed)
+
+
+def build_with_progress(specs: Sequence[JitSpec]) -> int:
+    """Compile those of the specs that are missing, and return how many they were."""
+    missing = sum(not spec.is_compiled for spec in dict.fromkeys(specs))
+    with progress_bar("Compiling") as report:
+        build_jit_specs(specs, progress=report)
+    return missing

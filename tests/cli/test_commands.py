@@ -82,6 +82,7 @@ def test_reports_need_no_compiler_and_write_nothing(cli, cache, monkeypatch):
         (["demo", "--layer", "3"], "--layer needs a checkpoint"),
         (["bench", "--tokens", "1,x"], "--tokens must be positive integers"),
         pytest.param(["bench"], "needs a CUDA GPU", marks=without_gpu),
+        pytest.param(["tune", *MODEL[2:], "--out", "x"], "needs a CUDA GPU", marks=without_gpu),
     ],
 )
 def test_a_mistake_gets_one_line(cli, arguments, message):

@@ -1,0 +1,65 @@
+"""Runs the CUDA backend on CPU tensors, with kernels that only pass the time."""
+
+import importlib
+
+from flashinfer_moe import ops
+from flashinfer_moe.autotuner import backend, timing, trial
+from flashinfer_moe.backends.cuda import loading, tiles
+from flashinfer_moe.backends.cuda.device import Device
+from flashinfer_moe.kernels.gemm import Tile
+
+runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
+
+DEFAULT, WIDE, NARROW = (tiles.Tactic(Tile(tokens)) for tokens in (32, 64, 16))
+
+
+class _Device(Device):
+    stream = 0
+
+
+class PretendGpu:
+    """A call takes `cost(up, down, tokens)` microseconds, which a test sets."""
+
+    def __init__(self, monkeypatch, clock):
+        self.card = "Pretend H100"
+        self.cost = lambda up, down, tokens: 100
+        self.builds = []  # the names that each build compiled
+        self.calls = []  # (call, up, down), for each chunk that was launched
+        device = _Device(0, "sm_90a", 132)
+
+        def record(call, program, first, tokens, *_):
+            tactics = program.plan.up.tactic, program.plan.down.tactic
+            self.calls.append((call, *tactics))
+            clock.us += self.cost(*tactics, tokens)
+            return []
+
+        def capture(runs, device):
+            began = clock.us
+            for run in runs:
+                run()
+            us = clock.us - began
+            return lambda: setattr(clock, "us", clock.us + us)
+
+        for target, name, value in [
+            (tiles, "choose_tactics", lambda shape, tokens: (DEFAULT, DEFAULT)),
+            (tiles, "candidates", lambda shape, tokens: ([WIDE, NARROW], [NARROW, WIDE])),
+            (ops, "_backend", lambda device: backend),
+            (backend, "card_name", lambda device: self.card),
+            (backend, "device_of", lambda place: device),
+            (runner, "device_of", lambda place: device),
+            (runner, "_launches", record),
+            (loading, "build_jit_specs", self.build),
+            (loading, "load_kernel", lambda *_: None),
+            (timing, "capture", capture),
+            (trial, "_COLD_BYTES", 4 << 20),
+        ]:
+            monkeypatch.setattr(target, name, value)
+
+    @staticmethod
+    def unload():
+        runner._load.cache_clear()
+        runner._load_route.cache_clear()
+
+    def build(self, specs):
+        if names := {spec.name for spec in specs}.difference(*self.builds):
+            self.builds.append(names)
