@@ -20,6 +20,26 @@ CONSTEXPR u32 swizzled_scale_row(u32 row, u32 columns) {
 }
 CONSTEXPR u32 swizzled_scale_column(u32 column) { return column / 4 * 512 + column % 4; }
 
+// The layouts of a weight matrix's block scales, as policies. Where they are not swizzled, a
+// scale's index is `row(r, columns) + column(c)`.
+struct LinearScales {
+  static constexpr bool kSwizzled = false;
+  static CONSTEXPR u32 row(u32 row, u32 columns) { return row * columns; }
+  static CONSTEXPR u32 column(u32 column) { return column; }
+};
+
+// CUTLASS's layout for sm_90: tiles of 64 rows by 4 columns.
+struct HopperScales : LinearScales {
+  static CONSTEXPR u32 row(u32 row, u32 columns) {
+    return row / 64 * 64 * columns + row % 16 * 16 + row % 64 / 16 * 4;
+  }
+  static CONSTEXPR u32 column(u32 column) { return column / 4 * 256 + column % 4; }
+};
+
+struct SwizzledScales : LinearScales {
+  static constexpr bool kSwizzled = true;
+};
+
 // Decoded weights are read as stored: of 64 columns, lane q of a quad takes the 16 from 16q, and
 // pairs each with the one 4 further on. The MMA expects other columns in those registers, so the
 // tokens are reordered to match. This is where their `column` goes.

@@ -3,6 +3,14 @@
 
 #include "ptx/types.cuh"
 
+// x / y as FP32 division rounds it, given the rounded 1 / y. The reciprocal alone is a bit off now
+// and then, which decides the many ties between 16-bit values and FP8's steps differently.
+DEVICE float divide(float x, float y, float reciprocal) {
+  const float estimate = x * reciprocal;
+  return fabsf(estimate) < infinity() ? fmaf(fmaf(-estimate, y, x), reciprocal, estimate)
+                                      : estimate;
+}
+
 struct Bf16 {
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
@@ -55,7 +63,9 @@ struct E4m3 {
     return Fp16::unpack(halves);
   }
   // The scale that fits values up to `amax`. The floor keeps its reciprocal finite.
-  static DEVICE float scale_for(float amax) { return fmaxf(amax * (1 / kLargest), 0x1p-126f); }
+  static DEVICE float scale_for(float amax) {
+    return fmaxf(divide(amax, kLargest, 1 / kLargest), 0x1p-126f);
+  }
 };
 
 struct E2m1 {
@@ -89,6 +99,14 @@ struct Chunk {
   DEVICE uint2 to_e4m3() const {
     const uint4 pairs = pack<E4m3>();
     return {pairs.x | pairs.y << 16, pairs.z | pairs.w << 16};
+  }
+
+  DEVICE Chunk over(float divisor) const {
+    const float reciprocal = __frcp_rn(divisor);
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) result.values[i] = divide(values[i], divisor, reciprocal);
+    return result;
   }
 
   DEVICE Chunk times(float factor) const {

@@ -64,13 +64,10 @@ DEVICE u32 e4m3_pair(u32 bytes) { return (bytes << 4 & 0x07f007f0) | (bytes << 8
 // Applies UE8M0 scales to fragments that are worth 2^-kDeficit of their codes.
 template <int kDeficit>
 DEVICE void scale_by_ue8m0(Fragments& fragments, u32 scales) {
-  u32 factors = scales * 0x80 + kDeficit * 0x00800080;
-  // Scale and deficit fit one BF16 factor only up to scale 2. Real weights stay far below.
-  if (__any_sync(kAllLanes, scales & 0x00800080)) {
-    fragments.multiply(Bf16::power_of_two_pair(kDeficit));
-    factors = __vmaxu2(scales * 0x80, 0x00400040);  // byte 0 is the subnormal 2^-127
-  }
-  fragments.multiply(factors);
+  // One BF16 factor holds the deficit and a scale of up to 1, which is all that real weights need.
+  constexpr u32 kOnes = 0x007f007f;
+  fragments.multiply((__vminu2(scales, kOnes) + kDeficit * 0x00010001) * 0x80);
+  if (__any_sync(kAllLanes, scales & ~kOnes)) fragments.multiply(__vmaxu2(scales, kOnes) * 0x80);
 }
 
 struct Nvfp4Weights : WeightFormat<Path::kDecoded, 4> {

@@ -4,9 +4,10 @@
 
 #include "formats/numbers.cuh"
 #include "gemm/params.cuh"
+#include "ptx/store.cuh"
 
-DEVICE u8* output_row(const GemmParams& params, u32 row) {
-  return params.output + u64{row} * params.output_stride;
+DEVICE u8* output_at(const GemmParams& params, u32 row, u32 byte) {
+  return params.output + byte + u64{row} * params.output_stride;
 }
 
 template <class Type>
@@ -15,7 +16,7 @@ struct Store16Bit {
   static constexpr int kSpan = 8;
 
   static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
-    if (valid) *reinterpret_cast<uint4*>(output_row(params, row) + 2 * column) = chunk;
+    store_if(valid, output_at(params, row, 2 * column), chunk);
   }
 };
 
@@ -25,8 +26,7 @@ struct StoreStaticFp8 {
   static constexpr int kSpan = 8;
 
   static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
-    const uint2 bytes = Chunk::unpack<Bf16>(chunk).to_e4m3();
-    if (valid) *reinterpret_cast<uint2*>(output_row(params, row) + column) = bytes;
+    store_if(valid, output_at(params, row, column), Chunk::unpack<Bf16>(chunk).to_e4m3());
   }
 };
 
@@ -37,10 +37,8 @@ struct StoreBlockFp8 {
   static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
     const Chunk values = Chunk::unpack<Bf16>(chunk);
     const float scale = E4m3::scale_for(max_over_lanes<kSpan / 8>(values.amax()));
-    const uint2 bytes = values.times(__fdividef(1, scale)).to_e4m3();
-    if (!valid) return;
-    *reinterpret_cast<uint2*>(output_row(params, row) + column) = bytes;
-    if (column % kSpan == 0) {
+    store_if(valid, output_at(params, row, column), values.over(scale).to_e4m3());
+    if (valid && column % kSpan == 0) {
       params.output_scales[u64{column / kSpan} * params.output_scale_stride + row] = scale;
     }
   }

@@ -31,6 +31,7 @@ enum RawUnits { kRawBias = 1, kRawBeta = 2, kRawLimit = 4 };
 
 struct GemmParams {
   TensorMap weights;
+  TensorMap tokens;  // down only, in place of `input`
   PerExpert scalars[9];
   const u8* block_scales;
   i64 block_scales_per_expert;  // bytes
@@ -59,6 +60,7 @@ struct GemmParams {
   int column_blocks;  // 128-byte blocks that the weights' columns are stored in; 1 if unblocked
   int band;           // token tiles that go through the weights together
   int weights_read_once;
+  int prefetch_stages, experts;  // see prefetch_weights
   int raw_units;
   Dtype bias_dtype;
 };

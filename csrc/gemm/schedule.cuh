@@ -13,11 +13,15 @@ struct Work {
 //
 // A warp walks the schedule as a whole. Its lanes look up 32 steps at once, so that divisions and
 // loads are seldom waited for.
-template <int kTileFeatures>
+// The kCluster blocks of a cluster take neighbouring token tiles, which have the same expert.
+template <int kTileFeatures, int kCluster>
 class Schedule {
  public:
-  DEVICE Schedule(const GemmParams& params, int first, int stride)
-      : params_(params), first_(first), stride_(stride) {
+  // A block's teams take its work in turns.
+  DEVICE Schedule(const GemmParams& params, int team = 0, int teams = 1)
+      : params_(params),
+        first_((blockIdx.x + team * gridDim.x) / kCluster),
+        stride_(teams * gridDim.x / kCluster) {
     look_ahead();
   }
 
@@ -41,10 +45,11 @@ class Schedule {
     const u32 index = first_ + (step_ + lane_index()) * stride_;
     const u32 band_size = params_.band * weight_tiles, within = index % band_size;
     const int first_tile = index / band_size * params_.band;
-    const int height = min(params_.band, __ldcg(params_.tile_count) - first_tile);
+    const int height = min(params_.band, __ldcg(params_.tile_count) / kCluster - first_tile);
     ahead_.first_feature = -1;
     if (height <= 0 || within >= height * weight_tiles) return;
-    ahead_.tokens.bits = __ldcg(&params_.tiles[first_tile + within % height].bits);
+    const u32 tile = (first_tile + within % height) * kCluster + blockIdx.x % kCluster;
+    ahead_.tokens.bits = __ldcg(&params_.tiles[tile].bits);
     ahead_.first_feature = within / height * kTileFeatures;
   }
 

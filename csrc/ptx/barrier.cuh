@@ -1,6 +1,7 @@
 // Barriers among some of a block's threads.
 #pragma once
 
+#include "ptx/cluster.cuh"
 #include "ptx/shared.cuh"
 
 // One of the block's 16 hardware barriers. `__syncthreads` owns number 0.
@@ -21,11 +22,17 @@ class MemoryBarrier {
 
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // TMA must see it too
+    // TMA and the cluster's other blocks must see it too.
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  DEVICE void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
+                 : "memory");
   }
 
   DEVICE void arrive_expecting(int bytes) {

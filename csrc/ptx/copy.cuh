@@ -3,8 +3,8 @@
 
 #include "ptx/barrier.cuh"
 
-// Each does nothing unless `enabled`, and writes zeros without reading if `blank`. As predicates,
-// those choices cost no branch.
+// Does nothing unless `enabled`, and writes zeros without reading if `blank`. As predicates, those
+// choices cost no branch.
 DEVICE void copy_16_bytes(u32 destination, const void* source, bool enabled, bool blank) {
   asm volatile(
       "{ .reg .pred enabled, blank; setp.ne.b32 enabled, %2, 0; setp.ne.b32 blank, %3, 0;"
@@ -13,11 +13,11 @@ DEVICE void copy_16_bytes(u32 destination, const void* source, bool enabled, boo
       : "memory");
 }
 
-DEVICE void copy_word(u32 destination, const void* source, bool enabled, bool blank = false) {
+DEVICE void copy_word(u32 destination, const void* source, bool enabled) {
   asm volatile(
-      "{ .reg .pred enabled, blank; setp.ne.b32 enabled, %2, 0; setp.ne.b32 blank, %3, 0;"
-      "@enabled cp.async.ca.shared.global [%0], [%1], 4, blank; }" ::"r"(destination),
-      "l"(source), "r"(int(enabled)), "r"(int(blank))
+      "{ .reg .pred enabled; setp.ne.b32 enabled, %2, 0;"
+      "@enabled cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(destination),
+      "l"(source), "r"(int(enabled))
       : "memory");
 }
 
@@ -38,20 +38,48 @@ DEVICE u64 cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
+// TMA's plain copy. Both addresses and the size are multiples of 16.
+DEVICE void copy_bulk(u32 destination, const void* source, int bytes, const MemoryBarrier& landed,
+                      u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
 // The driver's description of a five-dimensional tensor and of the box that TMA copies from it.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
-  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+  DEVICE void prefetch_map() const {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory");
+  }
 
-  // What lies outside the tensor arrives as zeros, and counts among the barrier's bytes.
+  DEVICE void prefetch_box(const int (&at)[5]) const {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(this),
+        "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+        : "memory");
+  }
+
+  // Delivers the box to each of a cluster's kBlocks, and its bytes to each one's barrier. What lies
+  // outside the tensor arrives as zeros, and counts too.
+  template <int kBlocks>
   DEVICE void load_box(u32 destination, const int (&at)[5], const MemoryBarrier& landed,
                        u64 policy) const {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
-        "l"(this), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-        "r"(landed.address()), "l"(policy)
-        : "memory");
+#define LOAD_BOX(multicast, mask)                                                               \
+  asm volatile(                                                                                 \
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast   \
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], " mask "%9;" ::"r"(destination), \
+      "l"(this), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),                    \
+      "r"(landed.address()), "h"(u16((1 << kBlocks) - 1)), "l"(policy)                          \
+      : "memory")
+    if constexpr (kBlocks == 1) {
+      LOAD_BOX("", "");
+    } else {
+      LOAD_BOX(".multicast::cluster", "%8, ");
+    }
+#undef LOAD_BOX
   }
 };

@@ -10,6 +10,17 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Choose {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Choose<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+template <bool kCondition, class IfTrue, class IfFalse>
+using Conditional = typename Choose<kCondition, IfTrue, IfFalse>::Type;
+
 constexpr u32 kAllLanes = ~0u;
 
 CONSTEXPR int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
@@ -30,6 +41,16 @@ DEVICE bool elect_one_lane() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+}
+
+// Keeps the compiler from moving the uses of a value across this point, or rearranging its maths.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
 }
 
 // Hides how a value came about. Otherwise ptxas saves its register by working it out again in

@@ -29,16 +29,6 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Keeps the compiler from moving the uses of a register across a fence or a wait.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-template <class T, int kCount>
-DEVICE void pin(T (&values)[kCount]) {
-#pragma unroll
-  for (T& value : values) pin(value);
-}
-
 // Warpgroups trade registers: one must shrink before another can grow.
 template <int kRegisters>
 DEVICE void shrink_registers() {

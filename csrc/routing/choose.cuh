@@ -46,17 +46,26 @@ class Chooser {
     return load_float(params_.logits, params_.logits_dtype, first_logit_ + expert);
   }
 
-  DEVICE float score(float logit) const {
-    switch (params_.scoring) {
-      case Scoring::kSoftmax:
-        return __fdividef(expf(logit - largest_logit_), softmax_sum_);
-      case Scoring::kSigmoid:
-        return __frcp_rn(1 + expf(-logit));
-      case Scoring::kSqrtSoftplus:
-        return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
-      default:
-        return logit;
+  // The choice of formula is made once, so that a lane's values overlap in time.
+  template <int kCount>
+  DEVICE void to_scores(float (&values)[kCount]) const {
+    const auto each = [&](auto formula) {
+#pragma unroll
+      for (float& value : values) value = formula(value);
+    };
+    if (params_.scoring == Scoring::kSigmoid) {
+      each([](float x) { return __fdividef(1, 1 + expf(-x)); });
+    } else if (params_.scoring == Scoring::kSoftmax) {
+      each([&](float x) { return __fdividef(expf(x - largest_logit_), softmax_sum_); });
+    } else if (params_.scoring == Scoring::kSqrtSoftplus) {
+      each([](float x) { return sqrtf(x > 20 ? x : log1pf(expf(x))); });
     }
+  }
+
+  DEVICE float score(float logit) const {
+    float values[] = {logit};
+    to_scores(values);
+    return values[0];
   }
 
   // Every load is issued before the first is used, so a token waits for memory once.
@@ -76,10 +85,7 @@ class Chooser {
     for (int j = 0; j < kPerLane; ++j) values[j] = from_bits(keys_[j], params_.logits_dtype);
     const bool uses_scores = params_.select_on_score || !normalizes();
     if (params_.scoring == Scoring::kSoftmax && uses_scores) sum_softmax(values);
-    if (params_.select_on_score) {
-#pragma unroll
-      for (float& value : values) value = score(value);
-    }
+    if (params_.select_on_score) to_scores(values);
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
       // Adding the bias, or zero, also makes -0 tie with +0.
@@ -98,12 +104,25 @@ class Chooser {
     softmax_sum_ = sum_over_lanes(sum);
   }
 
-  // A group's strength is the sum of its best two keys. Lane g holds group g's.
-  DEVICE void drop_weak_groups() {
-    const int lane = lane_index();
-    const u32 size = params_.experts / params_.groups;
-    u32 strength = kUnavailable;
-#pragma unroll 2
+  // The sum of the warp's best two keys, given each lane's best two.
+  static DEVICE u32 strength_of(u32 first, u32 second) {
+    const u32 best = __reduce_max_sync(kAllLanes, first);
+    const bool tied = __popc(__ballot_sync(kAllLanes, first == best)) > 1;
+    const u32 next = __reduce_max_sync(kAllLanes, first == best && !tied ? second : first);
+    return to_key(from_key(best) + from_key(next));
+  }
+
+  // Lane g gets the strength of group g.
+  DEVICE u32 group_strengths(u32 size) const {
+    u32 own = kUnavailable;
+    if (size == 32) {  // group j is element j, and all can be reduced at once
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const u32 strength = strength_of(keys_[j], kUnavailable);
+        if (lane_index() == j) own = strength;
+      }
+      return own;
+    }
     for (int group = 0; group < params_.groups; ++group) {
       u32 first = kUnavailable, second = kUnavailable;
 #pragma unroll
@@ -112,12 +131,17 @@ class Chooser {
         second = max(second, min(first, key));
         first = max(first, key);
       }
-      const u32 best = __reduce_max_sync(kAllLanes, first);
-      const bool tied = __popc(__ballot_sync(kAllLanes, first == best)) > 1;
-      const u32 next = __reduce_max_sync(kAllLanes, first == best && !tied ? second : first);
-      if (lane == group) strength = to_key(from_key(best) + from_key(next));
+      const u32 strength = strength_of(first, second);
+      if (lane_index() == group) own = strength;
     }
+    return own;
+  }
+
+  DEVICE void drop_weak_groups() {
+    const int lane = lane_index();
+    const u32 size = params_.experts / params_.groups, strength = group_strengths(size);
     int stronger = 0;
+#pragma unroll 8
     for (int group = 0; group < params_.groups; ++group) {
       const u32 other = __shfl_sync(kAllLanes, strength, group);
       stronger += other > strength || (other == strength && group < lane);

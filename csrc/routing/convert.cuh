@@ -55,7 +55,7 @@ DEVICE Chunk load_padded(const ConvertParams& params, int row, int column) {
 DEVICE void store_fp8(const ConvertParams& params, int row, int column, Chunk values, float scale) {
   if (column >= params.columns) return;
   u8* bytes = params.target + row * params.target_stride + column;
-  *reinterpret_cast<uint2*>(bytes) = values.times(__frcp_rn(scale)).to_e4m3();
+  *reinterpret_cast<uint2*>(bytes) = values.over(scale).to_e4m3();
 }
 
 // A warp converts one piece of a row at a time, with all of its loads in flight together.

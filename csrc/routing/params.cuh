@@ -25,6 +25,13 @@ struct ChoiceParams {
   Dtype logits_dtype, bias_dtype, ids_dtype, weights_dtype;
 };
 
+// How a GEMM wants an expert's rows cut: in multiples of `step` up to `tokens`, and into a
+// multiple of `cluster` tiles.
+struct Tiling {
+  TokenTile* tiles;
+  int tokens, step, cluster;
+};
+
 struct SortParams {
   const int* expert_map;  // optional: global id -> local expert
   int* counts;            // [blocks, local_experts]: how many slots each block gave each expert
@@ -33,13 +40,11 @@ struct SortParams {
   int* row_of_slot;       // the slot's own number, or -1 where it is empty
   int* token_of_row;
   int* slot_of_row;
-  TokenTile* up_tiles;
-  TokenTile* down_tiles;
+  Tiling up, down;
   int* totals;     // up tiles, down tiles, rows
   int first_slot;  // of this chunk of the batch
   int first_expert, local_experts, expert_map_size;
   int blocks, block_tokens, sorts_in_route;
-  int up_tile_tokens, up_token_step, down_tile_tokens, down_token_step;
 };
 
 struct ConvertParams {

@@ -48,12 +48,18 @@ DEVICE Totals running_sum(Totals sum) {
   return sum + earlier.each([](int n) { return __reduce_add_sync(kAllLanes, n); });
 }
 
-// Cuts an expert's rows into tiles of about equal size, so that none is nearly empty.
-DEVICE void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row,
+DEVICE int tile_count(const Tiling& tiling, int rows) {
+  return round_up(ceil_div(rows, tiling.tokens), tiling.cluster);
+}
+
+// The tiles are as equal as the step allows. One that only fills a cluster may be empty.
+DEVICE void write_tiles(const Tiling& tiling, int end, int count, int expert, int first_row,
                         int rows) {
-  const int size = count > 1 ? round_up(ceil_div(rows, count), step) : rows;
-  for (int i = 0; i < count; ++i) {
-    tiles[i] = TokenTile::of(expert, first_row + i * size, min(size, rows - i * size));
+  for (int left = count, done = 0; left > 0; --left) {
+    const int rest = rows - done;
+    const int size = left == 1 ? rest : min(round_up(ceil_div(rest, left), tiling.step), rest);
+    tiling.tiles[end - left] = TokenTile::of(expert, first_row + (size ? done : 0), size);
+    done += size;
   }
 }
 
@@ -63,18 +69,15 @@ DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, co
                         int* starts) {
   const SortParams& params = route.sort;
   const int expert = threadIdx.x;
-  const Totals own{rows, ceil_div(rows, params.up_tile_tokens),
-                   ceil_div(rows, params.down_tile_tokens)};
+  const Totals own{rows, tile_count(params.up, rows), tile_count(params.down, rows)};
   const Totals end = running_sum(own);
   const int first_row = end.rows - rows;
   starts[expert] = first_row + earlier_rows;
   __syncthreads();
 
   if (blockIdx.x == 0) {
-    write_tiles(params.up_tiles + end.up_tiles - own.up_tiles, own.up_tiles, params.up_token_step,
-                expert, first_row, rows);
-    write_tiles(params.down_tiles + end.down_tiles - own.down_tiles, own.down_tiles,
-                params.down_token_step, expert, first_row, rows);
+    write_tiles(params.up, end.up_tiles, own.up_tiles, expert, first_row, rows);
+    write_tiles(params.down, end.down_tiles, own.down_tiles, expert, first_row, rows);
     if (expert == params.local_experts - 1) {
       params.totals[0] = end.up_tiles;
       params.totals[1] = end.down_tiles;

@@ -16,4 +16,7 @@ struct TokenTile {
   DEVICE int expert() const { return bits.y >> 16; }
   DEVICE int first_row() const { return bits.x; }
   DEVICE int rows() const { return bits.y & 0xffff; }
+
+  // The row of the tile's i-th token. Past its end, some row that exists.
+  DEVICE int row(int i) const { return first_row() + (i < rows() ? i : 0); }
 };

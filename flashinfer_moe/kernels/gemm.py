@@ -1,6 +1,7 @@
 """Variants of the grouped GEMM: what they compute, their tiles, and the resources those take."""
 
 import functools
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -30,6 +31,14 @@ class Output(Enum):
     BLOCK_FP8 = "StoreBlockFp8"
 
 
+class Packing(Enum):
+    """How a decoded format lies in memory. The values are the policies of formats/layouts.cuh."""
+
+    LINEAR = "LinearScales"
+    SWIZZLED = "SwizzledScales"
+    HOPPER = "HopperScales"  # the codes are interleaved too
+
+
 @dataclass(frozen=True)
 class Tile:
     """How a GEMM cuts its work. gemm/hopper/shape.cuh explains the terms."""
@@ -53,6 +62,11 @@ class Tile:
         return 128 * (self.warpgroups + 1)
 
     @property
+    def token_box_rows(self) -> int:
+        """How many of the down GEMM's tokens TMA copies at a time."""
+        return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
+
+    @property
     def mma_widths(self) -> range:
         return range(self.tokens, 0, -self.token_step)[: self.widths]
 
@@ -74,7 +88,7 @@ class Gemm:
     tile: Tile
     shuffle: int = 0  # of the features, which the epilogue undoes
     up_first: bool = False
-    swizzled_scales: bool = False
+    packing: Packing = Packing.LINEAR
 
     @property
     def gated(self) -> bool:
@@ -105,21 +119,29 @@ class Gemm:
         """An upper bound, which the kernel checks when it is compiled."""
         tile = self.tile
         operands = tile.rows * self.stage_weight_bytes + tile.steps * tile.tokens * 128
-        barriers, scales = 16, 1
+        round_tokens = 2048 * tile.warpgroups // (self.features * tile.teams)
+        rounds = ceil_div(tile.tokens, round_tokens)
+        writer = 4096 * min(rounds, 2) + 4 * tile.tokens + 4 * rounds * round_tokens
+        barriers = 16
+        stage = operands + self._stage_scale_bytes + barriers
+        return round_up(stages * stage + tile.warpgroups * writer, 1024)
+
+    @property
+    def _stage_scale_bytes(self) -> int:
+        tile = self.tile
         if self.format is Format.FP8_BLOCK:
-            scales = 4 * tile.tokens + 32
-        elif self.format in DECODED:
-            slack = 0 if self.swizzled_scales else 3
-            scales = tile.rows * round_up(tile.steps * DECODED[self.format] + slack, 4)
-        warpgroup_features = self.features * tile.teams // tile.warpgroups
-        buffers = min(ceil_div(tile.tokens * warpgroup_features, 2048), 2)
-        writer = tile.warpgroups * (buffers * 4096 + 8 * tile.tokens)
-        return round_up(stages * (operands + barriers + scales) + writer, 1024)
+            return 4 * tile.tokens + 32
+        if self.format not in DECODED:
+            return 16
+        row = tile.steps * DECODED[self.format]
+        if self.packing is Packing.SWIZZLED:
+            return 128 * row * (3 if self.gated else ceil_div(tile.rows, 128))
+        return tile.rows * (row + 4)
 
 
 def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
     tile, decoded = gemm.tile, gemm.format in DECODED
-    consumer_registers, producer_registers = _registers(tile)
+    consumer_registers, producer_registers = _registers(gemm)
     config = {
         "format": f"{camel_case(gemm.format)}Weights",
         "activation": camel_case(gemm.activation or ActivationKind.IDENTITY),
@@ -127,10 +149,13 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
         "is_up": gemm.activation is not None,
         "shuffle": gemm.shuffle,
         "gate_first": not gemm.up_first,
-        "swizzled_scales": gemm.swizzled_scales,
+        "scale_layout": gemm.packing.value,
+        "hopper_codes": gemm.packing is Packing.HOPPER,
+        "cluster": tile.cluster,
         "tokens": tile.tokens,
         "token_step": tile.token_step,
         "fewest_tokens": tile.mma_widths[-1],
+        "token_box_rows": tile.token_box_rows,
         "warpgroups": tile.warpgroups,
         "boxes": tile.boxes,
         "teams": tile.teams,
@@ -147,12 +172,14 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
     return kernel_spec(_name(gemm, arch), arch, "gemm/hopper/gemm.cu", config, [header])
 
 
-def _registers(tile: Tile) -> tuple[int, int]:
+def _registers(gemm: Gemm) -> tuple[int, int]:
     """What consumers and producers get after trading, or zeros if the even split is ample."""
+    tile = gemm.tile
     even = 65536 // (tile.threads * tile.resident) // 8 * 8
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0
-    producer = 56 if tile.tokens > 64 else 40
+    # Gathering keeps the index of every twelfth token in a register.
+    producer = 56 if gemm.activation and tile.tokens > 128 else 40
     consumer = (even * (tile.warpgroups + 1) - producer) // tile.warpgroups // 8 * 8
     return min(consumer, 240), producer
 
@@ -167,7 +194,7 @@ def _name(gemm: Gemm, arch: str) -> str:
         gemm.output is Output.FP16 and gemm.format.quantized and "to_fp16",
         gemm.up_first and "upfirst",
         gemm.shuffle and f"shuffle{gemm.shuffle}",
-        gemm.swizzled_scales and "swizzled",
+        gemm.packing is not Packing.LINEAR and gemm.packing.name.lower(),
         gemm.tile.name,
     ]
     return "_".join(str(word) for word in words if word)

@@ -49,17 +49,20 @@ class Params:
         layout, in_order, _ = self._packer
         return layout.pack(*in_order(values))
 
-    def pack_some(self, **values: float) -> bytes:
+    def pack_some(self, **values: float | bytes) -> bytes:
         """The other fields are zero."""
         layout, _, zeros = self._packer
         return layout.pack(*(zeros | values).values())
 
     @functools.cached_property
-    def _packer(self) -> tuple[struct.Struct, Callable[[Any], Any], dict[str, float]]:
+    def _packer(self) -> tuple[struct.Struct, Callable[[Any], Any], dict[str, float | bytes]]:
         text = _COMMENT.sub("", (CSRC / self._source).read_text(encoding="utf-8"))
         fields = _fields(text, self._name)
         layout = struct.Struct(_lay_out(fields).code)
-        return layout, operator.itemgetter(*fields), dict.fromkeys(fields, 0)
+        zeros: dict[str, float | bytes] = {
+            name: b"" if kind.code.endswith("s") else 0 for name, kind in fields.items()
+        }
+        return layout, operator.itemgetter(*fields), zeros
 
 
 def _fields(text: str, name: str) -> dict[str, _Type]:

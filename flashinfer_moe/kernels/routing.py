@@ -8,6 +8,7 @@ from flashinfer_moe.kernels.source import camel_case, kernel_spec
 from flashinfer_moe.model import Format, ceil_div
 
 CHOICE_PARAMS = Params("routing/params.cuh", "ChoiceParams")
+TILING = Params("routing/params.cuh", "Tiling")
 SORT_PARAMS = Params("routing/params.cuh", "SortParams")
 CONVERT_PARAMS = Params("routing/params.cuh", "ConvertParams")
 FINALIZE_PARAMS = Params("finalize/finalize.cu", "FinalizeParams")

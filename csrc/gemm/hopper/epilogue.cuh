@@ -27,7 +27,7 @@ class Epilogue {
   DEVICE void finish(Accumulators& sums, WriterMemory& memory) {
     writer_.begin(memory);
     if (has_token_factors(params_)) scale_tokens(sums, writer_.token_factors(memory));
-    if (Format::kBits < 16 || params_.bias) scale_rows_and_add_bias(sums);
+    if (kDecoded || Format::kChannelScales || has_row_terms()) scale_rows_and_add_bias(sums);
     activate_and_write<Activation>(sums, memory);
   }
 
@@ -36,6 +36,11 @@ class Epilogue {
 
   // Lane i holds scalar i, so that they all take one register.
   DEVICE float scalar(Scalar which) const { return __shfl_sync(kAllLanes, scalar_, which); }
+
+  DEVICE bool has_row_terms() const {
+    return params_.bias || params_.scalars[kGateScale].values ||
+           params_.scalars[kInputScale].values;
+  }
 
   DEVICE float unit_of(RawUnits what, Scalar scale) const {
     const float value = scalar(scale);

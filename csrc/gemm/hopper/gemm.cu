@@ -4,6 +4,8 @@
 // GEMM reads those rows and writes each to its slot.
 #include "gemm/hopper/epilogue.cuh"
 #include "gemm/hopper/mainloops.cuh"
+#include "gemm/hopper/token_loader.cuh"
+#include "gemm/hopper/weight_loader.cuh"
 
 struct Shared {
   Stages stages;
@@ -21,7 +23,7 @@ DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, Writ
     turn.pass();
     ring.skip(stage_count(params));
   }
-  TileSchedule schedule(params, blockIdx.x + turn.team * gridDim.x, kTeams * gridDim.x);
+  TileSchedule schedule(params, turn.team, kTeams);
   for (; !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     Epilogue epilogue(params, work, consumer);
@@ -38,12 +40,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   extern __shared__ __align__(1024) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_index();
-  if (threadIdx.x == 32 * kConsumerWarps) params.weights.prefetch();
+  if (threadIdx.x == 32 * kConsumerWarps) params.weights.prefetch_map();
+  if (!kIsUp && threadIdx.x == 32 * kConsumerWarps + 32) params.tokens.prefetch_map();
   shared.control.init();
-  __syncthreads();
+  kCluster > 1 ? sync_cluster() : __syncthreads();
+  if (kIsUp && warp == kConsumerWarps) prefetch_weights(params);
 
   // The down GEMM cannot start before the up GEMM has passed this wait. So it may read the routing
-  // and load weights at once, and only its gather has to wait.
+  // and load weights at once, and only its token loader has to wait.
   if (kIsUp) wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -54,9 +58,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   } else {
     if constexpr (kTradesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp > kConsumerWarps) {
-      gather(params, ring, threadIdx.x % 128 - 32);
+      load_tokens(params, ring, threadIdx.x % 128 - 32);
     } else {
       load_weights(params, ring);
     }
   }
+  // No block may leave while another can still arrive on its barriers.
+  if (kCluster > 1) sync_cluster();
 }

@@ -1,11 +1,11 @@
 // A tile's sum over K, in one way for each Path. N is the tile's tokens, rounded up.
 #pragma once
 
-#include "gemm/hopper/loaders.cuh"
+#include "gemm/hopper/fragments.cuh"
 #include "ptx/wgmma.cuh"
 
 // Descriptors count in 16 bytes.
-constexpr int kNextMma = 32 / 16, kNextBox = 64 * 128 / 16;
+constexpr int kNextMma = 32 / 16, kNextBox = 64 * 128 / 16, kNextStep = kTileTokens * 128 / 16;
 
 struct TileContext {
   const GemmParams& params;
@@ -16,7 +16,7 @@ struct TileContext {
   DEVICE u64 weights() const {
     return matrix_descriptor(shared_address(ring.weights())) + consumer.first_box() * kNextBox;
   }
-  DEVICE u64 tokens(int step = 0) const { return matrix_descriptor(ring.tokens(step)); }
+  DEVICE u64 tokens() const { return matrix_descriptor(ring.tokens(0)); }
   DEVICE void pass_turn() const { Turn{consumer.team()}.pass(); }
 };
 
@@ -65,6 +65,7 @@ struct Mainloop<Path::kPromoted, Format> {
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
       const u64 weights = tile.weights(), tokens = tile.tokens();
+      Scales<N> scales;
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         float partial[N / 2];
@@ -74,113 +75,92 @@ struct Mainloop<Path::kPromoted, Format> {
           wgmma<N>(partial, weights + box * kNextBox + k * kNextMma, tokens + k * kNextMma, k > 0);
         }
         wgmma_commit();
+        if (box == 0) scales.read(ring, tile.consumer);
         wgmma_wait<0>();
         pin(partial);
-        promote<N>(ring.scales(), tile.consumer.first_box() + box, partial, sums[box]);
+        if (box == kBoxes - 1) ring.release(ring.stage());
+        scales.promote(partial, sums[box]);
       }
-      __syncwarp();  // every lane has read the scales
-      ring.release(ring.stage());
     }
     tile.pass_turn();
   }
 
-  template <int N, class Scales>
-  static DEVICE void promote(const Scales& scales, int box, const float* partial, float* sums) {
-    const float2 rows = scales.weights[box];
-    const float upper = rows.x, lower = kGated ? rows.y : rows.x;
-    const float2* columns = reinterpret_cast<const float2*>(scales.tokens) + lane_index() % 4;
-#pragma unroll
-    for (int j = 0; j < N / 8; ++j) {
-      const float2 column = columns[4 * j];
-      sums[4 * j] += partial[4 * j] * (upper * column.x);
-      sums[4 * j + 1] += partial[4 * j + 1] * (upper * column.y);
-      sums[4 * j + 2] += partial[4 * j + 2] * (lower * column.x);
-      sums[4 * j + 3] += partial[4 * j + 3] * (lower * column.y);
-    }
-  }
-};
+  // Kept in registers: with MMAs running, shared memory is slow to answer. A warpgroup's boxes lie
+  // in one block of weights, or in one for each half.
+  template <int N>
+  struct Scales {
+    float tokens[N / 4], halves[2];
 
-// Reads a thread's codes and scales from a stage, and decodes them.
-template <class Format>
-class FragmentReader {
- public:
-  DEVICE FragmentReader(const TileContext& tile) {
-    const u32 row = tile.consumer.tile_row(0, 0), quad_lane = lane_index() % 4;
-    codes_ = computed_once(swizzled<kStageWeightBytes>(row, quad_lane * sizeof(Codes)));
-    scales_ = computed_once(row * kRowScaleBytes +
-                            quad_lane * 16 / Format::kScaleSpan * Format::kScaleBytes);
+    DEVICE void read(const Ring& ring, Consumer consumer) {
+      const auto& stage = *reinterpret_cast<const PromotionScales*>(ring.scale_bytes());
+      const float2 rows = stage.weights[consumer.warpgroup() % kTeamWarpgroups];
+      halves[0] = rows.x, halves[1] = rows.y;
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      // The boxes are a multiple of four rows apart, so their scales share a place in a word.
-      const int stored = WeightRow(tile.work, row + 8 * lower).stored(tile.params);
-      phases_[lower] = Config::kSwizzledScales ? 0 : scale_row_offset(tile.params, stored);
-    }
-  }
-
-  template <class Ring>
-  DEVICE Fragments read(const Ring& ring, int stage, int step, int box) const {
-    Fragments fragments;
-    u32 scales[2];
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const int rows_on = 64 * box + 8 * lower;  // the swizzle repeats every eight rows
-      const Codes codes = *reinterpret_cast<const Codes*>(
-          ring.weights() + (codes_ ^ step * kStepWeightBytes) + rows_on * kStageWeightBytes);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        fragments.operands[i / 2][i % 2 * 2 + lower] = Format::pair(codes.runs[i / 4], i % 4);
+      for (int j = 0; j < N / 8; ++j) {
+        const float2 pair = reinterpret_cast<const float2*>(stage.tokens)[4 * j + lane_index() % 4];
+        tokens[2 * j] = kGated ? pair.x : pair.x * rows.x;
+        tokens[2 * j + 1] = kGated ? pair.y : pair.y * rows.x;
       }
-      const u32 phase = (phases_[lower] + stage * kStageScaleBytes) % 4;
-      const u8* scale = ring.scales().weights[rows_on] + step * kStepScaleBytes + (scales_ + phase);
-      scales[lower] = Format::kScaleBytes == 1 ? *scale : *reinterpret_cast<const u16*>(scale);
+      pin(tokens);
     }
-    Format::scale(fragments, scales[0] | scales[1] << 16);
-    return fragments;
-  }
 
- private:
-  static constexpr int kRowScaleBytes = 4 * kStageScaleWords;
-  struct alignas(2 * Format::kBits) Codes {
-    u32 runs[2][Format::kBits / 4];
+    DEVICE void promote(const float* partial, float* sums) const {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        const float value = kGated ? partial[i] * halves[i / 2 % 2] : partial[i];
+        sums[i] += value * tokens[i / 4 * 2 + i % 2];
+      }
+    }
   };
-
-  u32 codes_, scales_, phases_[2];
 };
 
-// One step of one box is decoded while the previous one multiplies, if registers allow; otherwise
-// while another warpgroup does. No MMA stays in flight across stages: ptxas would then reserve its
-// operands throughout the kernel, once for each width.
+// One step of one box is decoded while the previous one multiplies. No MMA stays in flight across
+// stages: ptxas would then reserve its operands throughout the kernel, once for each width.
 template <class Format>
 struct Mainloop<Path::kDecoded, Format> {
-  static constexpr int kInFlight = kBoxes * kTileTokens <= 288 ? 1 : 0;
-
   template <int N>
   static DEVICE void run(const TileContext& tile, float (&sums)[kBoxes][N / 2]) {
     Ring& ring = tile.ring;
-    const int stages = stage_count(tile.params);
-    const FragmentReader<Format> reader(tile);
+    const FragmentReader<Format> reader(tile.params, tile.work, tile.consumer);
+    int steps = tile.params.input_bytes / 128;
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+    for (; steps >= kSteps; steps -= kSteps, ring.advance()) {
       ring.wait_until_full();
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int box = 0; box < kBoxes; ++box) {
-          Fragments fragments = reader.read(ring, stage, step, box);
-          pin(fragments.operands);
-          wgmma_fence();
-#pragma unroll
-          for (int k = 0; k < 4; ++k) {
-            wgmma<N>(sums[box], fragments.operands[k], tile.tokens(step) + k * kNextMma, true);
-          }
-          wgmma_commit();
-          wgmma_wait<kInFlight>();
-        }
-      }
-      wgmma_wait<0>();
+      multiply_steps<N, kSteps>(tile, reader, 0, sums);
       ring.release(ring.stage());
     }
+    if (steps > 0) {  // the rest of the last stage has no scales
+      ring.wait_until_full();
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) multiply_steps<N, 1>(tile, reader, step, sums);
+      ring.release(ring.stage());
+      ring.advance();
+    }
     tile.pass_turn();
+  }
+
+  template <int N, int kCount>
+  static DEVICE void multiply_steps(const TileContext& tile, const FragmentReader<Format>& reader,
+                                    int first, float (&sums)[kBoxes][N / 2]) {
+    auto next = reader.read(tile.ring, first, 0);
+#pragma unroll
+    for (int batch = 0; batch < kCount * kBoxes; ++batch) {
+      const auto stored = next;
+      if (batch + 1 < kCount * kBoxes) {
+        next = reader.read(tile.ring, first + (batch + 1) / kBoxes, (batch + 1) % kBoxes);
+      }
+      Fragments fragments = reader.decode(stored);
+      pin(fragments.operands);
+      const u64 tokens = tile.tokens() + (first + batch / kBoxes) * kNextStep;
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        wgmma<N>(sums[batch % kBoxes], fragments.operands[k], tokens + k * kNextMma, true);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+    }
+    wgmma_wait<0>();
   }
 };
 

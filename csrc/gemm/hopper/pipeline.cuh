@@ -1,26 +1,22 @@
 // The ring of stages between the loaders and the consumers.
 //
-//   barrier   waited on by          arrivals
-//   full      the consuming team    the weight loader (with TMA's bytes), every gather thread
-//   empty     both loaders          one lane of each warp of the consuming team
-//   turn      a team, before a tile the other team, once it has issued its last MMA
+//   barrier  waited on by           arrivals
+//   full     the consuming team     each thread that starts TMA copies, and each that gathers
+//   empty    the loaders            each warp of the consuming team, in every block of the cluster
+//   turn     a team, before a tile  the other team, once it has issued its last MMA
 #pragma once
 
 #include "gemm/hopper/shape.cuh"
 
-template <Path kPath>
-struct StageScales {};
-
-template <>
-struct StageScales<Path::kPromoted> {
+struct PromotionScales {
   float tokens[kTileTokens];
-  float2 weights[4];  // of the upper and lower rows of each box
+  float2 weights[4];  // of the upper and lower rows of each warpgroup
 };
 
-template <>
-struct StageScales<Path::kDecoded> {
-  u8 weights[kTileRows][kStageScaleWords * 4];
-};
+constexpr int kScaleBytesPerStage = kPromoted            ? sizeof(PromotionScales)
+                                    : kCopiesScaleBlocks ? kScaleBlocks * kScaleBlockBytes
+                                    : kDecoded           ? kTileRows * kStageScaleWords * 4
+                                                         : 16;
 
 struct Stages {
   alignas(1024) u8 weights[kStages][kTileRows * kStageWeightBytes];
@@ -29,12 +25,12 @@ struct Stages {
 
 struct StageControl {
   MemoryBarrier full[kStages], empty[kStages];
-  StageScales<Format::kPath> scales[kStages];
+  alignas(16) u8 scales[kStages][kScaleBytesPerStage];
 
   DEVICE void init() {
     if (threadIdx.x >= kStages) return;
-    full[threadIdx.x].init(1 + kGatherThreads);
-    empty[threadIdx.x].init(4 * kTeamWarpgroups);
+    full[threadIdx.x].init((kIsUp ? 1 : 2) + (kGathers ? kGatherThreads : 0));
+    empty[threadIdx.x].init(4 * kTeamWarpgroups * kCluster);
   }
 };
 
@@ -46,14 +42,17 @@ class Ring {
   DEVICE int stage() const { return stage_; }
   DEVICE u8* weights() const { return stages_.weights[stage_]; }
   DEVICE u32 tokens(int step) const { return shared_address(stages_.tokens[stage_][step]); }
-  DEVICE auto& scales() const { return control_.scales[stage_]; }
+  DEVICE const u8* scale_bytes() const { return control_.scales[stage_]; }
+  DEVICE u32 scales() const { return shared_address(scale_bytes()); }
   DEVICE MemoryBarrier& full() const { return control_.full[stage_]; }
 
   // The inverted parity lets the first lap pass.
   DEVICE void wait_until_empty() const { control_.empty[stage_].wait(lap_ ^ 1); }
   DEVICE void wait_until_full() const { full().wait(lap_); }
   DEVICE void release(int stage) const {
-    if (lane_index() == 0) control_.empty[stage].arrive();
+    if (lane_index() >= kCluster) return;
+    kCluster == 1 ? control_.empty[stage].arrive()
+                  : control_.empty[stage].arrive_in_block(lane_index());
   }
 
   DEVICE void advance() {

@@ -15,6 +15,7 @@
 using Format = Config::Format;
 using Activation = Config::Activation;
 using Output = Config::Output;
+using ScaleLayout = Config::ScaleLayout;
 
 constexpr bool kIsUp = Config::kIsUp;
 constexpr bool kGated = Activation::kGated;
@@ -26,6 +27,7 @@ constexpr int kTeamWarpgroups = Config::kWarpgroups / kTeams;
 constexpr int kConsumerWarps = 4 * Config::kWarpgroups;
 constexpr int kThreads = 32 * kConsumerWarps + 128;
 constexpr int kGatherThreads = 96;
+constexpr int kCluster = Config::kCluster;  // blocks that share a tile of weights
 
 constexpr int kBoxes = Config::kBoxes;  // for each warpgroup
 constexpr int kTileRows = 64 * kBoxes * kTeamWarpgroups;
@@ -37,21 +39,35 @@ constexpr int kStages = Config::kStages;
 constexpr int kSteps = Config::kSteps;
 constexpr int kStepWeightBytes = kDecoded ? kDecodeSpan * Format::kBits / 8 : 128;
 constexpr int kStageWeightBytes = kSteps * kStepWeightBytes;  // of one row
-constexpr int kStepScaleBytes = kDecodeSpan / Format::kScaleSpan * Format::kScaleBytes;
-constexpr int kStageScaleBytes = kSteps * kStepScaleBytes;
-// Scales are copied in aligned words, and a row of unswizzled ones can start anywhere in a word.
-constexpr int kStageScaleWords = ceil_div(kStageScaleBytes + (Config::kSwizzledScales ? 0 : 3), 4);
 
+// Decoded formats' scales are copied in blocks of 128 rows if they are swizzled. Otherwise they are
+// gathered in aligned words, of which a row that starts anywhere needs one more.
+constexpr int kStepScales = kDecodeSpan / Format::kScaleSpan;  // of one row
+constexpr int kStageScaleBytes = kSteps * kStepScales * Format::kScaleBytes;
+constexpr int kStageScaleWords = kStageScaleBytes / 4 + 1;
+constexpr int kScaleBlocks = kGated ? 3 : ceil_div(kTileRows, 128);
+constexpr int kScaleBlockBytes = 128 * kStageScaleBytes;
+constexpr bool kCopiesScaleBlocks = kDecoded && ScaleLayout::kSwizzled;
+constexpr bool kGathersScales = kPromoted || (kDecoded && !kCopiesScaleBlocks);
+constexpr bool kGathers = kIsUp || kGathersScales;
+
+static_assert(kDecoded ? kSteps % 2 == 0 : kSteps == 1);
 static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);
 static_assert(kTileTokens % Config::kTokenStep == 0 && Config::kTokenStep % 8 == 0);
 
-using TileSchedule = Schedule<kTileFeatures>;
+using TileSchedule = Schedule<kTileFeatures, kCluster>;
 using Accumulators = float[kBoxes][kTileTokens / 2];
 
 DEVICE int stage_count(const GemmParams& params) {
   const int stages = ceil_div(params.input_bytes, kSteps * 128);
   __builtin_assume(stages > 0);  // a path around a main loop would serialise its MMAs
   return stages;
+}
+
+// The row of the input that a tile's token comes from.
+DEVICE u32 input_row(const GemmParams& params, const Work& work, int token) {
+  const int row = work.tokens.row(token);
+  return kIsUp ? __ldcg(params.token_of_row + row) : row;
 }
 
 // A row of the tile, as a row of the stored weights. TMA interleaves the two halves of a gated tile

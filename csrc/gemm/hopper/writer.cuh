@@ -2,7 +2,7 @@
 // memory wants whole runs of one token's features, so they are transposed in shared memory.
 #pragma once
 
-#include "gemm/hopper/loaders.cuh"
+#include "gemm/hopper/pipeline.cuh"
 
 // A decoding down GEMM wants its input in decode order.
 constexpr bool kWritesDecodeOrder = kIsUp && kDecoded;
@@ -24,7 +24,7 @@ constexpr int kRounds = ceil_div(kTileTokens, kRoundTokens);
 struct WriterMemory {
   alignas(16) u8 buffers[kCrews][smaller(kRounds, 2)][kRoundTokens * kCrewFeatures * 2];
   alignas(8) float factors[kCrews][kTileTokens];
-  int slots[kCrews][kTileTokens];
+  int slots[kCrews][kRounds * kRoundTokens];
 };
 
 DEVICE bool has_token_factors(const GemmParams& params) {
@@ -68,29 +68,22 @@ class Writer {
   // runs of eight features.
   template <class Value>
   DEVICE void write(WriterMemory& memory, Value value) const {
+    stage_round(memory, 0, value);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int first_token = round * kRoundTokens;
-      if (round > 0 && first_token >= work_.tokens.rows()) break;
-      u8* buffer = memory.buffers[crew()][round % 2];
-#pragma unroll
-      for (int token = 0; token < smaller(kRoundTokens, kTileTokens - first_token); token += 8) {
-        const int j = (first_token + token) / 8;
-        u32 pairs[kRuns];
-#pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-          pairs[run] = Output::Number::pack(value(run, j, 0), value(run, j, 1));
-        }
-        stage(buffer + token * kRowBytes, pairs);
-      }
       sync();
-      store(buffer, first_token, memory.slots[crew()]);
+      const Carried carried = fetch(memory, round);
+      // Staging the next round fills the wait for shared memory.
+      const bool more = round + 1 < kRounds && (round + 1) * kRoundTokens < work_.tokens.rows();
+      if (more) stage_round(memory, round + 1, value);
+      store(carried, round);
+      if (!more) break;
     }
   }
 
  private:
   static constexpr int kRuns = kGated ? kBoxes : 2 * kBoxes;
-  static constexpr int kRowBytes = 2 * kCrewFeatures;
+  static constexpr int kRowBytes = 2 * kCrewFeatures, kRowChunks = kRowBytes / 16;
   static constexpr int kTokenPasses = ceil_div(kTileTokens, kCrewThreads);
 
   DEVICE int crew() const { return consumer_.warpgroup() / kCrewWarpgroups; }
@@ -101,8 +94,7 @@ class Writer {
   }
 
   DEVICE int slot_of(int token) const {
-    const int row = work_.tokens.first_row() + min(token, work_.tokens.rows() - 1);
-    return __ldcg(params_.slot_of_row + row);
+    return __ldcg(params_.slot_of_row + work_.tokens.row(token));
   }
 
   // Where a run starts among the crew's features.
@@ -110,6 +102,21 @@ class Writer {
     const u32 warp = thread() / 32 % 4, warpgroup = thread() / 128;
     return warpgroup * kWarpgroupFeatures +
            (kGated ? run * 32 + warp * 8 : run / 2 * 64 + warp * 16 + run % 2 * 8);
+  }
+
+  template <class Value>
+  DEVICE void stage_round(WriterMemory& memory, int round, Value value) const {
+    const int first_token = round * kRoundTokens;
+#pragma unroll
+    for (int token = 0; token < smaller(kRoundTokens, kTileTokens - first_token); token += 8) {
+      const int j = (first_token + token) / 8;
+      u32 pairs[kRuns];
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        pairs[run] = Output::Number::pack(value(run, j, 0), value(run, j, 1));
+      }
+      stage(memory.buffers[crew()][round % 2] + token * kRowBytes, pairs);
+    }
   }
 
   // Puts eight tokens of each run into eight rows of the buffer.
@@ -137,22 +144,37 @@ class Writer {
     }
   }
 
-  DEVICE void store(const u8* buffer, int first_token, const int* slots) const {
-    constexpr int kRowChunks = kCrewFeatures / 8;
-    const int crew_start =
-        consumer_.warpgroup() % kTeamWarpgroups / kCrewWarpgroups * kCrewFeatures;
-    const u32 chunk = thread() % kRowChunks;
-    const int column = work_.first_feature + crew_start + 8 * chunk;
+  // A thread carries the same chunk of two tokens, half a round apart.
+  struct Carried {
+    uint4 chunks[2];
+    u32 rows[2];
+  };
+  static CONSTEXPR bool carries(int round, int half) {
+    return round * kRoundTokens + half * kRoundTokens / 2 < kTileTokens;
+  }
+  DEVICE int carried_row(int half) const { return half * kRoundTokens / 2 + thread() / kRowChunks; }
+
+  DEVICE Carried fetch(const WriterMemory& memory, int round) const {
+    Carried carried;
 #pragma unroll
-    for (int half = 0; half < kRoundTokens; half += kRoundTokens / 2) {
-      if (first_token + half >= kTileTokens) break;
-      const int row = half + thread() / kRowChunks, token = first_token + row;
-      const uint4 values =
-          *reinterpret_cast<const uint4*>(buffer + swizzled<kRowBytes>(row, 16 * chunk));
-      const u32 destination =
-          kIsUp ? work_.tokens.first_row() + token : slots[min(token, kTileTokens - 1)];
-      Output::store(params_, values, destination, column,
-                    token < work_.tokens.rows() && column < params_.output_columns);
+    for (int half = 0; half < 2 && carries(round, half); ++half) {
+      const int token = round * kRoundTokens + carried_row(half);
+      const u32 offset = swizzled<kRowBytes>(carried_row(half), thread() % kRowChunks * 16);
+      carried.chunks[half] =
+          *reinterpret_cast<const uint4*>(memory.buffers[crew()][round % 2] + offset);
+      carried.rows[half] = kIsUp ? work_.tokens.first_row() + token : memory.slots[crew()][token];
+    }
+    return carried;
+  }
+
+  DEVICE void store(const Carried& carried, int round) const {
+    const int place = consumer_.warpgroup() % kTeamWarpgroups / kCrewWarpgroups;
+    const int column = work_.first_feature + place * kCrewFeatures + thread() % kRowChunks * 8;
+    const int tokens = column < params_.output_columns ? work_.tokens.rows() : 0;
+#pragma unroll
+    for (int half = 0; half < 2 && carries(round, half); ++half) {
+      Output::store(params_, carried.chunks[half], carried.rows[half], column,
+                    round * kRoundTokens < tokens - carried_row(half));
     }
   }
 

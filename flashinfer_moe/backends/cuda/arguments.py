@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashinfer_moe.backends.cuda.device import address, aligned_address
 from flashinfer_moe.backends.cuda.plan import GemmPlan, Plan, RoutePlan
-from flashinfer_moe.backends.cuda.tensor_maps import weight_map
+from flashinfer_moe.backends.cuda.tensor_maps import token_map, weight_map
 from flashinfer_moe.backends.cuda.workspace import Offsets, operand_bytes
 from flashinfer_moe.kernels.gemm import GEMM_PARAMS
 from flashinfer_moe.kernels.routing import (
@@ -18,6 +18,7 @@ from flashinfer_moe.kernels.routing import (
     CONVERT_PARAMS,
     FINALIZE_PARAMS,
     SORT_PARAMS,
+    TILING,
     Conversion,
 )
 from flashinfer_moe.model import (
@@ -77,6 +78,11 @@ def _weight_scales(scale: Tensor | None) -> bytes:
         return _per_expert(scale) * 2
     up = scale.data_ptr() + 4 * scale.stride(1)
     return _per_expert(scale) + _PER_EXPERT.pack(up, scale.stride(0), 0)
+
+
+def _tiling(plan: GemmPlan, tiles: int) -> bytes:
+    tile = plan.gemm.tile
+    return TILING.pack(tiles=tiles, tokens=tile.tokens, step=tile.token_step, cluster=tile.cluster)
 
 
 def choice_params(
@@ -151,7 +157,6 @@ class Chunk:
     def _sort_params(self) -> bytes:
         experts, plan, at = self.call.experts, self.plan, self.at
         expert_map = experts.expert_map
-        up, down = plan.up.gemm.tile, plan.down.gemm.tile
         return SORT_PARAMS.pack(
             expert_map=address(expert_map),
             counts=at.counts,
@@ -160,8 +165,8 @@ class Chunk:
             row_of_slot=self.row_of_slot,
             token_of_row=at.token_of_row,
             slot_of_row=at.slot_of_row,
-            up_tiles=at.up_tiles,
-            down_tiles=at.down_tiles,
+            up=_tiling(plan.up, at.up_tiles),
+            down=_tiling(plan.down, at.down_tiles),
             totals=at.totals,
             first_slot=0 if self.call.finalize else self.first * plan.shape.slots,
             first_expert=experts.first_expert,
@@ -170,10 +175,6 @@ class Chunk:
             blocks=plan.route.blocks,
             block_tokens=plan.route.block_tokens,
             sorts_in_route=plan.route.sorts,
-            up_tile_tokens=up.tokens,
-            up_token_step=up.token_step,
-            down_tile_tokens=down.tokens,
-            down_token_step=down.token_step,
         )
 
     def _convert_params(self) -> bytes:
@@ -213,6 +214,7 @@ class Chunk:
             "w13",
             experts.w13,
             experts.b13,
+            tokens=b"",
             scalars=_up_scalars(experts),
             tiles=at.up_tiles,
             tile_count=at.totals,
@@ -242,7 +244,7 @@ class Chunk:
 
     def down_params(self) -> bytes:
         plan, at, w2 = self.plan, self.at, self.call.experts.w2
-        shape = plan.shape
+        shape, rows = plan.shape, self.tokens * plan.shape.slots
         row_bytes = operand_bytes(shape.format, shape.intermediate)
         by_row = plan.requantize is Conversion.BLOCK_FP8  # the up GEMM writes them by block
         return self._gemm_params(
@@ -251,9 +253,10 @@ class Chunk:
             w2,
             self.call.experts.b2,
             scalars=_weight_scales(w2.scale) + _per_expert(w2.input_scale) + _ONE * 6,
+            tokens=token_map(plan.down, w2.data.get_device(), at.activations, rows, row_bytes),
             tiles=at.down_tiles,
             tile_count=at.totals + 4,
-            input=at.activations,
+            input=0,
             input_scales=at.activation_scales,
             row_scales=at.activation_scales if plan.requantize is Conversion.TOKEN_FP8 else 0,
             slot_scales=0,
@@ -261,7 +264,7 @@ class Chunk:
             input_stride=row_bytes,
             output_stride=2 * shape.hidden,
             input_scale_row_stride=ceil_div(shape.intermediate, FP8_BLOCK_SIZE) if by_row else 1,
-            input_scale_block_stride=1 if by_row else self.tokens * shape.slots,
+            input_scale_block_stride=1 if by_row else rows,
             input_bytes=row_bytes,
         )
 
@@ -270,7 +273,7 @@ class Chunk:
     ) -> bytes:
         shape, data, scales = self.plan.shape, weight.data, weight.block_scale
         if scales is not None:
-            aligned_address(f"{name}.block_scale", scales, 4)
+            aligned_address(f"{name}.block_scale", scales, 16 if weight.layout.swizzled_scales else 4)
         return GEMM_PARAMS.pack(
             weights=weight_map(plan, data, name),
             block_scales=address(scales),
@@ -290,6 +293,8 @@ class Chunk:
             column_blocks=data.shape[1] if weight.layout.k_blocked else 1,
             band=plan.tactic.band,
             weights_read_once=plan.tactic.read_once,
+            prefetch_stages=plan.prefetch_stages,
+            experts=shape.experts,
             raw_units=_raw_units(self.call.experts),
             bias_dtype=_dtype(bias),
             **fields,

@@ -10,7 +10,7 @@ from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.jit import JitSpec
 from flashinfer_moe.kernels import routing
-from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED, Gemm, Output, gen_gemm_module
+from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED, Gemm, Output, Packing, gen_gemm_module
 from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round_up
 
@@ -61,6 +61,11 @@ class GemmPlan:
     scale_columns: int
     row_order: RowOrder
     most_work: int  # an upper bound on the pairs of tiles, or what a cluster takes at a time
+
+    @property
+    def prefetch_stages(self) -> int:
+        stage = self.gemm.tile.rows // self.gemm.tile.cluster * self.gemm.stage_weight_bytes
+        return self.tactic.prefetch_kb * 1024 // self.tactic.blocks_per_sm // stage
 
     def grid(self, multiprocessors: int) -> tuple[int, int, int]:
         """Blocks, their threads, and the blocks of a cluster."""
@@ -129,6 +134,8 @@ def plan_route(
     spread = max(_LEAST_BLOCK_TOKENS, ceil_div(tokens, routing.MAX_ROUTING_BLOCKS))
     block_tokens = tokens if sorts else spread
     threads = min(max(32 * block_tokens, round_up(local_experts, 32), 128), most_threads)
+    if conversion is not Conversion.NONE and block_tokens >= 32:
+        threads = 256  # small blocks keep more of the conversion's loads in flight
     pieces = 0 if conversion is Conversion.NONE else routing.conversion_warps(conversion, columns)
     return RoutePlan(
         bucket,
@@ -167,6 +174,12 @@ def _up_output(shape: LayerShape, tactic: Tactic) -> tuple[Output, Conversion]:
     return Output.BF16, Conversion.TOKEN_FP8
 
 
+def _packing(layout: Layout) -> Packing:
+    if layout.hopper_interleaved:
+        return Packing.HOPPER
+    return Packing.SWIZZLED if layout.swizzled_scales else Packing.LINEAR
+
+
 def _plan_gemm(
     shape: LayerShape, tokens: int, tactic: Tactic, output: Output, *, is_up: bool
 ) -> GemmPlan:
@@ -180,7 +193,7 @@ def _plan_gemm(
         tactic.tile,
         order.shuffle,
         layout.gate_order.up_first,
-        layout.swizzled_scales,
+        _packing(layout),
     )
     columns = round_up(features, DECODE_SPAN) if is_up and shape.format in DECODED else features
     slots = tokens * shape.slots

@@ -84,8 +84,8 @@ def refusal(shape: LayerShape, arch: str) -> str | None:
                 f"{multiple}, up to {MAX_SIZE}"
             )
     layout = shape.up_layout
-    if layout.hopper_interleaved or shape.down_layout.hopper_interleaved:
-        return "the layout is hopper_interleaved, which CUDA does not read; use Experts.repack()"
+    if layout.hopper_interleaved and shape.activation.gated and (layout.gate_order.interleaved or layout.shuffle):
+        return "the layout is hopper_interleaved with mixed gate and up rows; use Experts.repack()"
     in_halves = shape.activation.gated and not layout.gate_order.interleaved
     if in_halves and layout.shuffle and shape.intermediate % layout.shuffle:
         return (

@@ -32,7 +32,7 @@ def weight_geometry(
     row_bytes, row_stride = shape[-1] * size, strides[-2] * size
     if matrices == 1 or len(shape) == 4:  # PyTorch lets a dimension of one have any stride
         matrix_stride = shape[-2] * row_stride
-    box_bytes, box_rows = plan.gemm.stage_weight_bytes, plan.gemm.tile.rows
+    box_bytes, box_rows = plan.gemm.stage_weight_bytes, plan.gemm.tile.rows // plan.gemm.tile.cluster
     if not plan.gemm.gated:
         return Geometry(
             (row_bytes, plan.features, 1, 1, matrices),
@@ -49,14 +49,21 @@ def weight_geometry(
 
 def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
     geometry = _cached_geometry(plan, data.shape, data.stride(), data.element_size())
-    return _encode(data.get_device(), aligned_address(name, data), geometry)
+    return _encode(data.get_device(), aligned_address(name, data), geometry, plan.tactic.promotion)
+
+
+def token_map(plan: GemmPlan, device_number: int, start: int, rows: int, row_bytes: int) -> bytes:
+    """For the down GEMM's input."""
+    box = (128, plan.gemm.tile.token_box_rows, 1, 1, 1)
+    strides = (row_bytes, *[rows * row_bytes] * 3)
+    return _encode(device_number, start, Geometry((row_bytes, rows, 1, 1, 1), strides, box), 128)
 
 
 _cached_geometry = functools.lru_cache(maxsize=4096)(weight_geometry)
 
 
 @functools.lru_cache(maxsize=8192)
-def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
+def _encode(device_number: int, start: int, geometry: Geometry, promotion: int) -> bytes:
     """A map holds an address and sizes, no data, so it cannot go stale."""
     cuda = driver.api()
     with driver.current(driver.primary_context(device_number)):
@@ -70,7 +77,7 @@ def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
             [cuda.cuuint32_t(1)] * len(geometry.sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{geometry.box[0]}B"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     tensor_map = check(result)

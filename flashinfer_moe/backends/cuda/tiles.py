@@ -16,6 +16,8 @@ class Tactic:
     blocks_per_sm: int = 1
     band: int = 1
     read_once: bool = False
+    promotion: int = 256
+    prefetch_kb: int = 0
 
 
 def _ladder(format: Format) -> list[Tactic]:
@@ -24,14 +26,14 @@ def _ladder(format: Format) -> list[Tactic]:
             Tactic(Tile(8, 1, 2, resident=3, steps=2), 3),
             Tactic(Tile(16, 1, 2, resident=3, steps=2), 3),
             Tactic(Tile(64, 2, 2, steps=2, token_step=16)),
-            Tactic(Tile(160, 2, 2, token_step=16), band=8),
+            Tactic(Tile(144, 2, 2, steps=2, token_step=16), band=8),
         ]
     if format is Format.FP8_BLOCK:
         return [
             Tactic(Tile(8, 1, 1, resident=2)),
             Tactic(Tile(32, 2, 2)),
             Tactic(Tile(64, 2, 2)),
-            Tactic(Tile(128, 2, 2, token_step=16), band=8),
+            Tactic(Tile(112, 2, 2, token_step=16), band=8),
         ]
     return [
         Tactic(Tile(8, 1, 2, resident=2)),

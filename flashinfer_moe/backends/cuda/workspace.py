@@ -53,7 +53,7 @@ def operand_bytes(format: Format, columns: int) -> int:
 def lay_out(shape: LayerShape, tokens: int) -> Offsets:
     format, slots = shape.format, tokens * shape.slots
     fp8 = format.quantized and format not in DECODED
-    tiles = 8 * (slots // 8 + shape.experts)
+    tiles = 8 * (slots // 8 + 2 * shape.experts)
     sizes = [
         12,
         tiles,
