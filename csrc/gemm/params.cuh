@@ -59,8 +59,6 @@ struct GemmParams {
   int group_step, row_step, half_step;
   int column_blocks;  // 128-byte blocks that the weights' columns are stored in; 1 if unblocked
   int band;           // token tiles that go through the weights together
-  int weights_read_once;
-  int prefetch_stages, experts;  // see prefetch_weights
   int raw_units;
   Dtype bias_dtype;
 };

@@ -208,7 +208,10 @@ DEVICE Choice choose(const ChoiceParams& params, int token) {
   Choice choice =
       params.logits ? Chooser<kPerLane>(params, token).choose() : given_choice(params, slot);
   choice.weight = from_bits(to_bits(choice.weight, params.weights_dtype), params.weights_dtype);
-  if (lane_index() >= params.slots) return choice;
+  return choice;
+}
+
+DEVICE void copy_for_caller(const ChoiceParams& params, int slot, Choice choice) {
   if (params.weights_out)
     store_float(params.weights_out, params.weights_dtype, slot, choice.weight);
   if (params.ids_out && params.ids_dtype == Dtype::kInt16) {
@@ -216,5 +219,4 @@ DEVICE Choice choose(const ChoiceParams& params, int token) {
   } else if (params.ids_out) {
     static_cast<int*>(params.ids_out)[slot] = choice.id;
   }
-  return choice;
 }

@@ -68,6 +68,7 @@ DEVICE void visit_piece(const ConvertParams& params, int row, int piece, Visit v
 #pragma unroll
   for (int i = 0; i < kPieceChunks; ++i)
     chunks[i] = load_padded<Source>(params, row, first + 256 * i);
+  __syncwarp();  // the target may be the source
 #pragma unroll
   for (int i = 0; i < kPieceChunks; ++i) visit(first + 256 * i, chunks[i]);
 }
@@ -141,14 +142,11 @@ struct Unconverted : ByPiece {
   static DEVICE void convert(const ConvertParams&, int, int) {}
 };
 
-// The blocks from `first_block` to the grid's end share the work.
+// The blocks from `first_block` on have a warp for each piece, or for each row.
 template <class Source, class Target>
 DEVICE void convert_rows(const ConvertParams& params, int first_block) {
-  const int rows = params.row_count ? __ldcg(params.row_count) : params.rows;
   const u32 pieces = Target::kWholeRows ? 1 : ceil_div(params.columns, kPieceColumns);
-  const u32 warps = blockDim.x / 32;
-  const u32 stride = (gridDim.x - first_block) * warps;
-  for (u32 i = (blockIdx.x - first_block) * warps + warp_index(); i / pieces < rows; i += stride) {
-    Target::template convert<Source>(params, i / pieces, i % pieces);
-  }
+  const u32 index = (blockIdx.x - first_block) * (blockDim.x / 32) + warp_index();
+  if (index / pieces < params.rows)
+    Target::template convert<Source>(params, index / pieces, index % pieces);
 }

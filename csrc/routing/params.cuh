@@ -1,4 +1,4 @@
-// The argument of the routing kernels, in three parts: choose, sort, convert.
+// The argument of the routing kernels, in parts: choose, sort, prefetch, convert.
 #pragma once
 
 #include "formats/dtype.cuh"
@@ -47,11 +47,18 @@ struct SortParams {
   int blocks, block_tokens, sorts_in_route;
 };
 
+struct PrefetchParams {
+  const u8* weights;
+  i64 expert_stride, row_stride;  // bytes
+  int rows, bytes;                // of each expert, and of each row
+  int blocks;
+};
+
 struct ConvertParams {
   const u8* source;
   const u8* source_scales;  // of MXFP8 and NVFP4 sources
   const float* static_scale;
-  const int* row_count;  // optional: how many of `rows` are in use
+  const int* row_count;  // requantize: in place of `rows`
   u8* target;
   float* target_scales;
   i64 source_stride, target_stride;  // bytes
@@ -62,5 +69,6 @@ struct ConvertParams {
 struct RouteParams {
   ChoiceParams choice;
   SortParams sort;
+  PrefetchParams prefetch;
   ConvertParams convert;
 };

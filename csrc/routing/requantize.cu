@@ -1,4 +1,5 @@
-// Quantises the up GEMM's result where a scale spans more features than one of its tiles holds.
+// Quantises the up GEMM's result in place, where a scale spans more features than one of its tiles
+// holds.
 #include "ptx/launch.cuh"
 #include "routing/convert.cuh"
 // The generated Config names the policies above.
@@ -8,5 +9,11 @@ extern "C" __global__ void __launch_bounds__(256)
     requantize(const __grid_constant__ ConvertParams params) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  convert_rows<From16Bit<Bf16>, Config::Target>(params, 0);
+  // A warp takes a row's pieces in order, so it overwrites only what it has read.
+  const int row = blockIdx.x * (blockDim.x / 32) + warp_index();
+  if (row >= __ldcg(params.row_count)) return;
+  const int pieces = Config::Target::kWholeRows ? 1 : ceil_div(params.columns, kPieceColumns);
+  for (int piece = 0; piece < pieces; ++piece) {
+    Config::Target::convert<From16Bit<Bf16>>(params, row, piece);
+  }
 }

@@ -1,32 +1,44 @@
-// The first kernel of a layer. Its leading blocks choose experts, a warp for each token; any
-// further ones convert the tokens for the up GEMM, which saves that step a launch.
+// The first kernel of a layer. Its leading blocks choose experts, a warp for each token. The next
+// ones prefetch weights, and the rest convert the tokens for the up GEMM, which saves a launch.
 #include "ptx/launch.cuh"
 #include "routing/choose.cuh"
 #include "routing/convert.cuh"
-#include "routing/sort.cuh"
+#include "routing/prefetch.cuh"
 // The generated Config names the policies above.
 #include "config.cuh"
 
 // A small batch is sorted by the one block that routes it. Others need the `sort` kernel.
-extern "C" __global__ void __launch_bounds__(Config::kMostThreads)
+extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
     route(const __grid_constant__ RouteParams params) {
   __shared__ int counts[kMostExperts], own_placements[1024];
   const SortParams& sort = params.sort;
+  const int warp = warp_index(), warps = blockDim.x / 32, slots = params.choice.slots;
   for (int i = threadIdx.x; i < kMostExperts; i += blockDim.x) counts[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (blockIdx.x >= sort.blocks) {
-    return convert_rows<Config::Source, Config::Target>(params.convert, sort.blocks);
+
+  const int spare = blockIdx.x - sort.blocks;
+  if (spare >= params.prefetch.blocks) {
+    return convert_rows<Config::Source, Config::Target>(params.convert,
+                                                        sort.blocks + params.prefetch.blocks);
+  }
+  if (spare >= 0) {
+    if (warp >= kPrefetchWarps) return;
+    const Choice choice = choose<Config::kExpertsPerLane>(params.choice, 0);
+    return prefetch_weights(params.prefetch, local_expert(sort, choice.id), slots,
+                            spare * kPrefetchWarps + warp);
   }
 
   int* placements = sort.sorts_in_route ? own_placements : sort.placements;
   const int first = blockIdx.x * sort.block_tokens;
   const int end = min(first + sort.block_tokens, params.choice.tokens);
-  for (int token = first + warp_index(); token < end; token += blockDim.x / 32) {
+  for (int token = first + warp; token < end; token += warps) {
     const Choice choice = choose<Config::kExpertsPerLane>(params.choice, token);
-    if (!sort.slot_weights || lane_index() >= params.choice.slots) continue;
-    const int slot = token * params.choice.slots + lane_index();
+    if (lane_index() >= slots) continue;
+    const int slot = token * slots + lane_index();
+    copy_for_caller(params.choice, slot, choice);
+    if (!sort.slot_weights) continue;
     const int expert = local_expert(sort, choice.id);
     sort.slot_weights[slot] = choice.weight;
     sort.row_of_slot[slot] = expert == kEmptySlot ? kEmptySlot : sort.first_slot + slot;

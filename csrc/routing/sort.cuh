@@ -58,7 +58,8 @@ DEVICE void write_tiles(const Tiling& tiling, int end, int count, int expert, in
   for (int left = count, done = 0; left > 0; --left) {
     const int rest = rows - done;
     const int size = left == 1 ? rest : min(round_up(ceil_div(rest, left), tiling.step), rest);
-    tiling.tiles[end - left] = TokenTile::of(expert, first_row + (size ? done : 0), size);
+    tiling.tiles[end - left] =
+        TokenTile::of(expert, first_row + (size ? done : 0), size, count == tiling.cluster);
     done += size;
   }
 }

@@ -50,8 +50,6 @@ class Tile:
     resident: int = 1  # blocks that fit one SM together
     steps: int = 1
     cluster: int = 1  # blocks that share their weights
-    token_step: int = 8  # between the widths of MMA that are compiled
-    widths: int = 16  # at most this many of them
 
     @property
     def rows(self) -> int:
@@ -67,15 +65,20 @@ class Tile:
         return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
 
     @property
-    def mma_widths(self) -> range:
-        return range(self.tokens, 0, -self.token_step)[: self.widths]
+    def token_step(self) -> int:
+        return 8 if self.tokens <= 32 else 16
+
+    @property
+    def mma_widths(self) -> list[int]:
+        """Each costs compile time, and tiles that are less than half full are few."""
+        widths = range(self.token_step, self.tokens + 1, self.token_step)
+        return [n for n in widths if 2 * n > self.tokens or n.bit_count() == 1]
 
     @property
     def name(self) -> str:
-        return (
-            f"n{self.tokens}_{len(self.mma_widths)}x{self.token_step}_"
-            f"g{self.warpgroups}b{self.boxes}t{self.teams}r{self.resident}s{self.steps}c{self.cluster}"
-        )
+        counts = (self.warpgroups, self.boxes, self.teams, self.resident, self.steps, self.cluster)
+        others = "".join(f"{key}{n}" for key, n in zip("wbtrsc", counts, strict=True) if n > 1)
+        return f"n{self.tokens}_{others}".rstrip("_")
 
 
 @dataclass(frozen=True)
@@ -153,8 +156,7 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
         "hopper_codes": gemm.packing is Packing.HOPPER,
         "cluster": tile.cluster,
         "tokens": tile.tokens,
-        "token_step": tile.token_step,
-        "fewest_tokens": tile.mma_widths[-1],
+        "widths": sum(1 << width // 8 for width in tile.mma_widths),
         "token_box_rows": tile.token_box_rows,
         "warpgroups": tile.warpgroups,
         "boxes": tile.boxes,
@@ -179,7 +181,11 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0
     # Gathering keeps the index of every twelfth token in a register.
-    producer = 56 if gemm.activation and tile.tokens > 128 else 40
+    producer = (
+        56
+        if gemm.activation and (tile.tokens > 128 or even >= 128 and 32 < tile.tokens <= 64)
+        else 40
+    )
     consumer = (even * (tile.warpgroups + 1) - producer) // tile.warpgroups // 8 * 8
     return min(consumer, 240), producer
 

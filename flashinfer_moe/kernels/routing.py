@@ -10,6 +10,7 @@ from flashinfer_moe.model import Format, ceil_div
 CHOICE_PARAMS = Params("routing/params.cuh", "ChoiceParams")
 TILING = Params("routing/params.cuh", "Tiling")
 SORT_PARAMS = Params("routing/params.cuh", "SortParams")
+PREFETCH_PARAMS = Params("routing/params.cuh", "PrefetchParams")
 CONVERT_PARAMS = Params("routing/params.cuh", "ConvertParams")
 FINALIZE_PARAMS = Params("finalize/finalize.cu", "FinalizeParams")
 

@@ -85,30 +85,32 @@ struct Mainloop<Path::kPromoted, Format> {
     tile.pass_turn();
   }
 
-  // Kept in registers: with MMAs running, shared memory is slow to answer. A warpgroup's boxes lie
-  // in one block of weights, or in one for each half.
+  // Token scale times weight scale, worked out while the first MMA runs: a sum then costs one
+  // instruction. A warpgroup's boxes lie in one block of weights, or in one for each half.
   template <int N>
   struct Scales {
-    float tokens[N / 4], halves[2];
+    static constexpr int kHalves = kGated ? 2 : 1;
+    float factors[kHalves][N / 4];
 
     DEVICE void read(const Ring& ring, Consumer consumer) {
       const auto& stage = *reinterpret_cast<const PromotionScales*>(ring.scale_bytes());
       const float2 rows = stage.weights[consumer.warpgroup() % kTeamWarpgroups];
-      halves[0] = rows.x, halves[1] = rows.y;
 #pragma unroll
       for (int j = 0; j < N / 8; ++j) {
         const float2 pair = reinterpret_cast<const float2*>(stage.tokens)[4 * j + lane_index() % 4];
-        tokens[2 * j] = kGated ? pair.x : pair.x * rows.x;
-        tokens[2 * j + 1] = kGated ? pair.y : pair.y * rows.x;
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half) {
+          factors[half][2 * j] = pair.x * (half ? rows.y : rows.x);
+          factors[half][2 * j + 1] = pair.y * (half ? rows.y : rows.x);
+        }
       }
-      pin(tokens);
+      pin(factors);
     }
 
     DEVICE void promote(const float* partial, float* sums) const {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
-        const float value = kGated ? partial[i] * halves[i / 2 % 2] : partial[i];
-        sums[i] += value * tokens[i / 4 * 2 + i % 2];
+        sums[i] += partial[i] * factors[i / 2 % kHalves][i / 4 * 2 + i % 2];
       }
     }
   };
@@ -164,11 +166,18 @@ struct Mainloop<Path::kDecoded, Format> {
   }
 };
 
+// Bit i of kWidths says that there is an MMA of 8i tokens. Zero means that none is narrower.
+CONSTEXPR int narrower_width(int width) {
+  do width -= 8;
+  while (width > 0 && !(Config::kWidths >> width / 8 & 1));
+  return width;
+}
+
 // Runs the narrowest MMA that covers the tile's tokens.
 template <int N = kTileTokens>
 DEVICE void multiply(const TileContext& tile, Accumulators& sums) {
-  constexpr int kNarrower = N - Config::kTokenStep;
-  if constexpr (kNarrower >= Config::kFewestTokens) {
+  constexpr int kNarrower = narrower_width(N);
+  if constexpr (kNarrower > 0) {
     if (tile.work.tokens.rows() <= kNarrower) return multiply<kNarrower>(tile, sums);
   }
   // Each width has its own accumulators: if they shared them, ptxas would serialise the MMAs.

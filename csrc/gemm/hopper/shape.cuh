@@ -53,7 +53,7 @@ constexpr bool kGathers = kIsUp || kGathersScales;
 
 static_assert(kDecoded ? kSteps % 2 == 0 : kSteps == 1);
 static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);
-static_assert(kTileTokens % Config::kTokenStep == 0 && Config::kTokenStep % 8 == 0);
+static_assert(kTileTokens % 8 == 0);
 
 using TileSchedule = Schedule<kTileFeatures, kCluster>;
 using Accumulators = float[kBoxes][kTileTokens / 2];

@@ -11,12 +11,13 @@ from torch import Tensor
 from flashinfer_moe.backends.cuda.device import address, aligned_address
 from flashinfer_moe.backends.cuda.plan import GemmPlan, Plan, RoutePlan
 from flashinfer_moe.backends.cuda.tensor_maps import token_map, weight_map
-from flashinfer_moe.backends.cuda.workspace import Offsets, operand_bytes
+from flashinfer_moe.backends.cuda.workspace import Offsets, activation_stride, operand_bytes
 from flashinfer_moe.kernels.gemm import GEMM_PARAMS
 from flashinfer_moe.kernels.routing import (
     CHOICE_PARAMS,
     CONVERT_PARAMS,
     FINALIZE_PARAMS,
+    PREFETCH_PARAMS,
     SORT_PARAMS,
     TILING,
     Conversion,
@@ -33,8 +34,6 @@ from flashinfer_moe.model import (
     ceil_div,
 )
 
-MAX_GROUPS = 32  # a lane for each
-
 # The enums of formats/dtype.cuh, routing/params.cuh and gemm/params.cuh.
 _DTYPES = {
     dtype: code
@@ -44,6 +43,8 @@ _DTYPES = {
 }
 _SCORINGS = {Scoring.SOFTMAX: 0, Scoring.SIGMOID: 1, Scoring.IDENTITY: 2, Scoring.SQRT_SOFTPLUS: 3}
 _RAW_BIAS, _RAW_BETA, _RAW_LIMIT = 1, 2, 4
+
+_LEAST_PREFETCH = 512  # bytes of a row: memory is slower to fetch shorter runs
 
 _PER_EXPERT = struct.Struct("Qif")
 _ONE = _PER_EXPERT.pack(0, 0, 1.0)
@@ -64,9 +65,9 @@ def _dtype(tensor: Tensor | None) -> int:
     return 0 if tensor is None else _DTYPES[tensor.dtype]
 
 
-def _per_expert(value: Tensor | float | None, default: bytes = _ONE) -> bytes:
+def _per_expert(value: Tensor | float | None) -> bytes:
     if value is None:
-        return default
+        return _ONE
     if isinstance(value, float):
         return _PER_EXPERT.pack(0, 0, value)
     return _PER_EXPERT.pack(value.data_ptr(), value.stride(0) if value.numel() > 1 else 0, 0)
@@ -105,8 +106,6 @@ def choice_params(
             weights_dtype=_DTYPES[choice.weight_dtype],
         )
     logits, routing = choice.logits, choice.routing
-    if routing.groups > MAX_GROUPS:
-        raise ValueError(f"groups is {routing.groups}; CUDA takes at most {MAX_GROUPS}")
     return CHOICE_PARAMS.pack_some(
         logits=_row_address(logits, first),
         bias=address(routing.bias),
@@ -133,7 +132,7 @@ def choice_params(
 def choice_only_params(choice: Logits, plan: RoutePlan, weights: Tensor, ids: Tensor) -> bytes:
     sort = SORT_PARAMS.pack_some(blocks=plan.blocks, block_tokens=plan.block_tokens)
     chosen = choice_params(choice, 0, len(ids), weights, ids)
-    return chosen + sort + CONVERT_PARAMS.pack_some()
+    return chosen + sort + PREFETCH_PARAMS.pack_some() + CONVERT_PARAMS.pack_some()
 
 
 @dataclass(slots=True)
@@ -152,7 +151,7 @@ class Chunk:
         choice = self.call.choice
         ids_out = choice.ids_out if isinstance(choice, Logits) else None
         chosen = choice_params(choice, self.first, self.tokens, weights_out, ids_out)
-        return chosen + self._sort_params() + self._convert_params()
+        return chosen + self._sort_params() + self._prefetch_params() + self._convert_params()
 
     def _sort_params(self) -> bytes:
         experts, plan, at = self.call.experts, self.plan, self.at
@@ -175,6 +174,21 @@ class Chunk:
             blocks=plan.route.blocks,
             block_tokens=plan.route.block_tokens,
             sorts_in_route=plan.route.sorts,
+        )
+
+    def _prefetch_params(self) -> bytes:
+        data, route = self.call.experts.w13.data, self.plan.route
+        size, strides, rows = data.element_size(), data.stride(), data.shape[1]
+        # Blocks of columns count as rows, though then it is their first rows that are fetched.
+        row_bytes = strides[1] * size if data.ndim == 4 else data.shape[2] * size
+        share = route.prefetch_bytes // (self.plan.shape.slots * rows)
+        return PREFETCH_PARAMS.pack(
+            weights=data.data_ptr(),
+            expert_stride=strides[0] * size,
+            row_stride=strides[1] * size,
+            rows=min(rows, route.prefetch_bytes // (self.plan.shape.slots * _LEAST_PREFETCH)),
+            bytes=min(max(share // 128 * 128, _LEAST_PREFETCH), row_bytes),
+            blocks=route.prefetch_blocks,
         )
 
     def _convert_params(self) -> bytes:
@@ -207,8 +221,6 @@ class Chunk:
                 scales = _row_address(tokens.block_scale, self.first)
                 scale_strides = (tokens.block_scale.stride(0), tokens.block_scale.stride(1))
         per_token = plan.route.conversion is Conversion.TOKEN_FP8
-        direct = plan.requantize is Conversion.NONE
-        output_bytes = operand_bytes(shape.format, shape.intermediate)
         return self._gemm_params(
             plan.up,
             "w13",
@@ -222,24 +234,24 @@ class Chunk:
             input_scales=scales,
             row_scales=at.token_scales if per_token else _row_address(tokens.scale, self.first),
             slot_scales=at.slot_weights if call.scales_on_input else 0,
-            output=at.activations if direct else at.unquantized_activations,
+            output=at.activations,
             input_stride=stride,
-            output_stride=output_bytes if direct else 2 * shape.intermediate,
+            output_stride=activation_stride(shape),
             input_scale_row_stride=scale_strides[0],
             input_scale_block_stride=scale_strides[1],
             input_bytes=row_bytes,
         )
 
     def requantize_params(self) -> bytes:
-        columns = self.plan.shape.intermediate
+        stride = activation_stride(self.plan.shape)
         return CONVERT_PARAMS.pack_some(
-            source=self.at.unquantized_activations,
+            source=self.at.activations,
             row_count=self.at.totals + 8,
             target=self.at.activations,
             target_scales=self.at.activation_scales,
-            source_stride=2 * columns,
-            target_stride=columns,
-            columns=columns,
+            source_stride=stride,
+            target_stride=stride,
+            columns=self.plan.shape.intermediate,
         )
 
     def down_params(self) -> bytes:
@@ -253,7 +265,14 @@ class Chunk:
             w2,
             self.call.experts.b2,
             scalars=_weight_scales(w2.scale) + _per_expert(w2.input_scale) + _ONE * 6,
-            tokens=token_map(plan.down, w2.data.get_device(), at.activations, rows, row_bytes),
+            tokens=token_map(
+                w2.data.get_device(),
+                at.activations,
+                rows,
+                row_bytes,
+                activation_stride(shape),
+                plan.down.gemm.tile.token_box_rows,
+            ),
             tiles=at.down_tiles,
             tile_count=at.totals + 4,
             input=0,
@@ -261,7 +280,7 @@ class Chunk:
             row_scales=at.activation_scales if plan.requantize is Conversion.TOKEN_FP8 else 0,
             slot_scales=0,
             output=self.results,
-            input_stride=row_bytes,
+            input_stride=0,
             output_stride=2 * shape.hidden,
             input_scale_row_stride=ceil_div(shape.intermediate, FP8_BLOCK_SIZE) if by_row else 1,
             input_scale_block_stride=1 if by_row else rows,
@@ -273,7 +292,9 @@ class Chunk:
     ) -> bytes:
         shape, data, scales = self.plan.shape, weight.data, weight.block_scale
         if scales is not None:
-            aligned_address(f"{name}.block_scale", scales, 16 if weight.layout.swizzled_scales else 4)
+            aligned_address(
+                f"{name}.block_scale", scales, 16 if weight.layout.swizzled_scales else 4
+            )
         return GEMM_PARAMS.pack(
             weights=weight_map(plan, data, name),
             block_scales=address(scales),
@@ -292,9 +313,6 @@ class Chunk:
             half_step=plan.row_order.half_step,
             column_blocks=data.shape[1] if weight.layout.k_blocked else 1,
             band=plan.tactic.band,
-            weights_read_once=plan.tactic.read_once,
-            prefetch_stages=plan.prefetch_stages,
-            experts=shape.experts,
             raw_units=_raw_units(self.call.experts),
             bias_dtype=_dtype(bias),
             **fields,
@@ -316,16 +334,15 @@ class Chunk:
 def _up_scalars(experts: ExpertSet) -> bytes:
     """In the order of `enum Scalar`."""
     activation, folded = experts.activation, experts.folded
-    given = (activation.alpha, activation.beta, activation.limit)
+    alpha, beta, limit = activation.defaults
     values = (
         experts.w13.input_scale,
-        folded and folded.multiplier,
-        folded and folded.divisor,
+        None if folded is None else folded.multiplier,
+        None if folded is None else folded.divisor,
         experts.w2.input_scale,
-        *(
-            d if value is None else value
-            for value, d in zip(given, activation.defaults, strict=True)
-        ),
+        alpha if activation.alpha is None else activation.alpha,
+        beta if activation.beta is None else activation.beta,
+        limit if activation.limit is None else activation.limit,
     )
     return _weight_scales(experts.w13.scale) + b"".join(map(_per_expert, values))
 

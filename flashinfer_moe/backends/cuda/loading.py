@@ -24,14 +24,12 @@ class Step(NamedTuple):
 
 def load_steps(plan: Plan, tokens: int, device: Device) -> dict[str, Step]:
     shape, route = plan.shape, plan.route
-    slots = tokens * shape.slots
-    requantize_warps = slots * kernels.conversion_warps(plan.requantize, shape.intermediate)
     finalize_warps = tokens * ceil_div(shape.hidden, kernels.FINALIZE_WARP_COLUMNS)
     grids: dict[str, tuple[int, ...]] = {
-        "route": (route.blocks + route.conversion_blocks, route.threads),
+        "route": (route.blocks + route.prefetch_blocks + route.conversion_blocks, route.threads),
         "sort": (route.blocks, kernels.SORT_THREADS),
         "up": plan.up.grid(device.multiprocessors),
-        "requantize": _grid_of_warps(requantize_warps, kernels.REQUANTIZE_THREADS),
+        "requantize": _grid_of_warps(tokens * shape.slots, kernels.REQUANTIZE_THREADS),
         "down": plan.down.grid(device.multiprocessors),
         "finalize": _grid_of_warps(finalize_warps, kernels.FINALIZE_THREADS),
     }

@@ -17,6 +17,8 @@ from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round
 # Up to here one block both routes and sorts, which beats a second launch.
 _ONE_BLOCK_TOKENS = 16
 _LEAST_BLOCK_TOKENS = 8
+_PREFETCH_BLOCKS = 64
+PREFETCH_MB = [6, 12]
 
 
 class RowOrder(NamedTuple):
@@ -44,9 +46,14 @@ class RoutePlan:
     conversion: Conversion
     blocks: int  # that choose experts
     block_tokens: int
+    prefetch_bytes: int
     conversion_blocks: int
     threads: int
     sorts: bool  # with no sort kernel
+
+    @property
+    def prefetch_blocks(self) -> int:
+        return _PREFETCH_BLOCKS if self.prefetch_bytes else 0
 
     def spec(self, arch: str) -> JitSpec:
         return routing.gen_route_module(self.bucket, self.source, self.conversion, arch)
@@ -62,15 +69,10 @@ class GemmPlan:
     row_order: RowOrder
     most_work: int  # an upper bound on the pairs of tiles, or what a cluster takes at a time
 
-    @property
-    def prefetch_stages(self) -> int:
-        stage = self.gemm.tile.rows // self.gemm.tile.cluster * self.gemm.stage_weight_bytes
-        return self.tactic.prefetch_kb * 1024 // self.tactic.blocks_per_sm // stage
-
     def grid(self, multiprocessors: int) -> tuple[int, int, int]:
         """Blocks, their threads, and the blocks of a cluster."""
         tile = self.gemm.tile
-        clusters = min(self.most_work, self.tactic.blocks_per_sm * multiprocessors // tile.cluster)
+        clusters = min(self.most_work, tile.resident * multiprocessors // tile.cluster)
         return clusters * tile.cluster, tile.threads, tile.cluster
 
 
@@ -136,6 +138,8 @@ def plan_route(
     threads = min(max(32 * block_tokens, round_up(local_experts, 32), 128), most_threads)
     if conversion is not Conversion.NONE and block_tokens >= 32:
         threads = 256  # small blocks keep more of the conversion's loads in flight
+    # What memory delivers while the tokens are routed. With many it is busy, or not the limit.
+    prefetch_mb = 0 if local_experts == 0 or tokens > 1024 else PREFETCH_MB[not sorts]
     pieces = 0 if conversion is Conversion.NONE else routing.conversion_warps(conversion, columns)
     return RoutePlan(
         bucket,
@@ -143,6 +147,7 @@ def plan_route(
         conversion,
         ceil_div(tokens, block_tokens),
         block_tokens,
+        prefetch_mb << 20,
         ceil_div(tokens * pieces, threads // 32),
         threads,
         sorts,
@@ -169,7 +174,7 @@ def _up_output(shape: LayerShape, tactic: Tactic) -> tuple[Output, Conversion]:
         if tactic.tile.rows // (1 + shape.activation.gated) >= FP8_BLOCK_SIZE:
             return Output.BLOCK_FP8, Conversion.NONE
         return Output.BF16, Conversion.BLOCK_FP8
-    if shape.static_scales or shape.folded:
+    if shape.static_activations:
         return Output.STATIC_FP8, Conversion.NONE
     return Output.BF16, Conversion.TOKEN_FP8
 

@@ -59,6 +59,11 @@ class LayerShape:
         )
 
     @property
+    def static_activations(self) -> bool:
+        """The up GEMM's result becomes FP8 at a scale that is known beforehand."""
+        return self.static_scales or (self.folded and self.format is Format.FP8_TENSOR)
+
+    @property
     def all_experts(self) -> int:
         return self.routed_experts or self.experts
 
@@ -84,7 +89,8 @@ def refusal(shape: LayerShape, arch: str) -> str | None:
                 f"{multiple}, up to {MAX_SIZE}"
             )
     layout = shape.up_layout
-    if layout.hopper_interleaved and shape.activation.gated and (layout.gate_order.interleaved or layout.shuffle):
+    mixes_rows = layout.gate_order.interleaved or layout.shuffle
+    if layout.hopper_interleaved and shape.activation.gated and mixes_rows:
         return "the layout is hopper_interleaved with mixed gate and up rows; use Experts.repack()"
     in_halves = shape.activation.gated and not layout.gate_order.interleaved
     if in_halves and layout.shuffle and shape.intermediate % layout.shuffle:

@@ -32,7 +32,10 @@ def weight_geometry(
     row_bytes, row_stride = shape[-1] * size, strides[-2] * size
     if matrices == 1 or len(shape) == 4:  # PyTorch lets a dimension of one have any stride
         matrix_stride = shape[-2] * row_stride
-    box_bytes, box_rows = plan.gemm.stage_weight_bytes, plan.gemm.tile.rows // plan.gemm.tile.cluster
+    box_bytes, box_rows = (
+        plan.gemm.stage_weight_bytes,
+        plan.gemm.tile.rows // plan.gemm.tile.cluster,
+    )
     if not plan.gemm.gated:
         return Geometry(
             (row_bytes, plan.features, 1, 1, matrices),
@@ -49,23 +52,28 @@ def weight_geometry(
 
 def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
     geometry = _cached_geometry(plan, data.shape, data.stride(), data.element_size())
-    return _encode(data.get_device(), aligned_address(name, data), geometry, plan.tactic.promotion)
+    return _encode(data.get_device(), aligned_address(name, data), geometry)
 
 
-def token_map(plan: GemmPlan, device_number: int, start: int, rows: int, row_bytes: int) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def token_map(
+    device_number: int, start: int, rows: int, row_bytes: int, stride: int, box_rows: int
+) -> bytes:
     """For the down GEMM's input."""
-    box = (128, plan.gemm.tile.token_box_rows, 1, 1, 1)
-    strides = (row_bytes, *[rows * row_bytes] * 3)
-    return _encode(device_number, start, Geometry((row_bytes, rows, 1, 1, 1), strides, box), 128)
+    strides = (stride, *[rows * stride] * 3)
+    geometry = Geometry((row_bytes, rows, 1, 1, 1), strides, (128, box_rows, 1, 1, 1))
+    return _encode(device_number, start, geometry)
 
 
 _cached_geometry = functools.lru_cache(maxsize=4096)(weight_geometry)
 
 
 @functools.lru_cache(maxsize=8192)
-def _encode(device_number: int, start: int, geometry: Geometry, promotion: int) -> bytes:
+def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
     """A map holds an address and sizes, no data, so it cannot go stale."""
     cuda = driver.api()
+    # Fetching two lines at a time pays where it does not split the work of two stages.
+    promotion = 256 if geometry.box[0] == 128 and geometry.strides[0] % 256 == 0 else 128
     with driver.current(driver.primary_context(device_number)):
         result = cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,

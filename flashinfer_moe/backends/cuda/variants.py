@@ -1,5 +1,6 @@
 """Lists the kernel variants that a layer can launch, for warm-up and for ahead-of-time builds."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from flashinfer_moe.backends.cuda import tiles
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan, plan_route
 from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.gemm import Gemm
 from flashinfer_moe.kernels.routing import EXPERT_BUCKETS
 
 _ANY_BATCH = 1 << 22
@@ -27,15 +29,25 @@ def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
     return list((_specs(plans, arch) | {spec.name: spec for spec in alone}).values())
 
 
-def plans_for_layer(shape: LayerShape, max_tokens: int) -> Iterator[Plan]:
+def plans_for_layer(shape: LayerShape, max_tokens: int) -> list[Plan]:
     """One plan for each combination of kernels that batches of up to `max_tokens` get."""
-    seen = set()
-    for tokens in (*tiles.token_counts_to_try(max_tokens), max_tokens):
-        plan = make_plan(shape, tokens)
-        kernels = (plan.up.gemm, plan.down.gemm, plan.route.sorts)
-        if kernels not in seen:
-            seen.add(kernels)
-            yield plan
+    plans = {_kernels(plan): plan for plan in _plans_between(shape, 1, max_tokens)}
+    return list(plans.values())
+
+
+def _plans_between(shape: LayerShape, low: int, high: int) -> Iterator[Plan]:
+    """No tile comes back once more tokens have replaced it, so bisection finds every change."""
+    first, last = make_plan(shape, low), make_plan(shape, high)
+    if high - low <= 1 or _kernels(first) == _kernels(last):
+        yield from (first, last)
+        return
+    middle = max(math.isqrt(low * high), low + 1)
+    yield from _plans_between(shape, low, middle)
+    yield from _plans_between(shape, middle, high)
+
+
+def _kernels(plan: Plan) -> tuple[Gemm, Gemm, bool]:
+    return plan.up.gemm, plan.down.gemm, plan.route.sorts
 
 
 def _specs(plans: Iterable[Plan], arch: str) -> dict[str, JitSpec]:

@@ -32,9 +32,7 @@ class Offsets(NamedTuple):
     token_scales: int
     activation_scales: int
     activations: int
-    # The down GEMM's results overwrite the next two parts, which it no longer needs.
-    converted_tokens: int
-    unquantized_activations: int
+    converted_tokens: int  # the down GEMM's results overwrite them
     end: int
 
     @property
@@ -47,6 +45,12 @@ def operand_bytes(format: Format, columns: int) -> int:
     if format in DECODED:
         return 2 * round_up(columns, DECODE_SPAN)
     return columns if format.quantized else 2 * columns
+
+
+def activation_stride(shape: LayerShape) -> int:
+    """Bytes between the up GEMM's rows. FP8 with dynamic scales may first be written as BF16."""
+    size = operand_bytes(shape.format, shape.intermediate)
+    return size if shape.static_activations else max(size, 2 * shape.intermediate)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,9 +66,8 @@ def lay_out(shape: LayerShape, tokens: int) -> Offsets:
         *[4 * slots] * 5,
         fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
         fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
-        slots * operand_bytes(format, shape.intermediate),
+        slots * activation_stride(shape),
         format.quantized * tokens * operand_bytes(format, shape.hidden),
-        fp8 * slots * 2 * shape.intermediate,
     ]
     starts = itertools.accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
     offsets = Offsets(*starts)

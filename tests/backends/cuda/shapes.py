@@ -1,0 +1,37 @@
+"""Layer shapes for the tests of planning."""
+
+from hypothesis import strategies as st
+
+from flashinfer_moe.backends.cuda import LayerShape
+from flashinfer_moe.kernels.gemm import DECODED
+from flashinfer_moe.model import ActivationKind, Format, Layout
+
+ARCH = "sm_90a"
+FORMATS = [format for format in Format if format is not Format.FP32]
+
+
+def layer_shape(format="bf16", activation="swiglu", sizes=(2048, 768, 128, 8), **others):
+    """Repacked, unless a layout is given."""
+    format = Format(format)
+    layout = Layout(swizzled_scales=format in DECODED)
+    dtype = Format.FP16 if format is Format.FP16 else Format.BF16
+    fields = {"dtype": dtype, "up_layout": layout, "down_layout": layout} | others
+    return LayerShape(*sizes, format, ActivationKind(activation), **fields)
+
+
+@st.composite
+def layer_shapes(draw):
+    format, experts = draw(st.sampled_from(FORMATS)), draw(st.integers(1, 1024))
+    hidden, intermediate = (32 * draw(st.integers(1, 448)) for _ in range(2))
+    return layer_shape(
+        format,
+        draw(st.sampled_from(["swiglu", "relu2"])),
+        (hidden, intermediate, experts, draw(st.integers(1, min(experts, 32)))),
+        routed_experts=draw(st.none() | st.integers(experts, 1024)),
+        static_scales=format in ("fp8_tensor", "fp8_channel") and draw(st.booleans()),
+    )
+
+
+token_counts = st.integers(0, 68).map(lambda quarter: round(2 ** (quarter / 4))) | st.integers(
+    1, 9999
+)

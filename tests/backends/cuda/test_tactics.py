@@ -1,0 +1,51 @@
+"""Every tile that a default or the autotuner can pick gives the same, right bits."""
+
+import pytest
+import torch
+
+import flashinfer_moe as fm
+from flashinfer_moe.backends import cuda
+from flashinfer_moe.backends.cuda import tiles
+from flashinfer_moe.backends.cuda.plan import make_plan
+from flashinfer_moe.backends.cuda.run import shape_of
+from flashinfer_moe.jit import build_jit_specs
+from flashinfer_moe.model import Call, Logits, Tokens
+from tests.backends.cuda.shapes import ARCH
+from tests.support.compare import assert_same_bits
+from tests.support.layers import STATIC_SCALES, random_experts, random_inputs
+from tests.support.oracle import check_moe
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("role", ["up", "down"])
+@pytest.mark.parametrize(
+    ("format", "activation"),
+    [
+        ("bf16", "swiglu"),
+        ("fp8_tensor", "relu2"),
+        ("fp8_block", "swiglu"),
+        ("nvfp4", "relu2"),
+        ("mxfp4", "swiglu"),
+    ],
+)
+def test_all_tactics_agree(format, activation, role):
+    scales = STATIC_SCALES if format == "fp8_tensor" else None
+    experts = random_experts(
+        format, activation, device="cuda", hidden=608, intermediate=352, input_scales=scales
+    )
+    # From an expert that nearly every token takes, down to one with a few and one with none.
+    x, logits = random_inputs(701, experts)
+    logits += torch.tensor([9, 3, 1.5, 0, -1.5, -3, -4.5, -99], device="cuda")
+    routing = fm.Routing(2)
+    expected = check_moe(x, logits, experts, routing)
+
+    call = Call(Tokens(x), experts, Logits(logits, routing), x.dtype)
+    shape = shape_of(call)
+    up, down = tiles.choose_tactics(shape, len(x))
+    offered = [tiles.candidates(shape, 4**power)[role == "down"] for power in range(10)]
+    by_tile = {tactic.tile: tactic for tactics in offered for tactic in tactics}
+    pairs = [(tactic, down) if role == "up" else (up, tactic) for tactic in by_tile.values()]
+    build_jit_specs(make_plan(shape, len(x), pair).specs(ARCH)[role] for pair in pairs)
+    for pair in pairs:
+        assert_same_bits(cuda.run(call, lambda *_, pair=pair: pair), expected)

@@ -1,0 +1,57 @@
+"""A sample of the layer's kernels really compiles, with no spills and no serialised MMAs."""
+
+from dataclasses import replace
+
+import pytest
+
+from flashinfer_moe import jit
+from flashinfer_moe.backends.cuda import specs_for_all_sizes
+from flashinfer_moe.backends.cuda.plan import make_plan
+from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout
+from tests.backends.cuda.shapes import ARCH, FORMATS, layer_shape
+
+SHUFFLED = Layout(GateOrder.UP_GATE_INTERLEAVED, shuffle=32)
+
+
+def assert_compile_cleanly(specs):
+    specs = list(specs)
+    jit.build_jit_specs(specs)
+    problems = {spec.name: jit.performance_problems(spec.build_log) for spec in specs}
+    assert {name: lines for name, lines in problems.items() if lines} == {}
+
+
+def narrowest_and_widest(shape):
+    return [spec for tokens in (1, 16384) for spec in make_plan(shape, tokens).specs(ARCH).values()]
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "nvfp4"])
+def test_every_default_tile_of_each_main_loop(format):
+    assert_compile_cleanly(specs_for_all_sizes(layer_shape(format), ARCH))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format(format):
+    shape = layer_shape(format, "relu2", static_scales=format is Format.FP8_TENSOR)
+    assert_compile_cleanly(narrowest_and_widest(shape))
+
+
+@pytest.mark.parametrize("activation", ActivationKind)
+def test_each_activation(activation):
+    assert_compile_cleanly(make_plan(layer_shape("bf16", activation), 8).specs(ARCH).values())
+
+
+@pytest.mark.parametrize(
+    ("format", "layout"),
+    [
+        ("bf16", SHUFFLED),
+        ("fp8_block", Layout(GateOrder.UP_GATE, shuffle=16)),
+        ("nvfp4", Layout()),
+        ("nvfp4", replace(SHUFFLED, swizzled_scales=True)),
+        ("mxfp4", Layout(GateOrder.UP_GATE, hopper_interleaved=True)),
+    ],
+)
+def test_foreign_layouts(format, layout):
+    down = replace(layout, gate_order=GateOrder.GATE_UP)
+    assert_compile_cleanly(
+        narrowest_and_widest(layer_shape(format, up_layout=layout, down_layout=down))
+    )
