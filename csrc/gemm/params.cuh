@@ -31,7 +31,7 @@ enum RawUnits { kRawBias = 1, kRawBeta = 2, kRawLimit = 4 };
 
 struct GemmParams {
   TensorMap weights;
-  TensorMap tokens;  // down only, in place of `input`
+  TensorMap tokens;  // in place of `input`, unless tokens are gathered
   PerExpert scalars[9];
   const u8* block_scales;
   i64 block_scales_per_expert;  // bytes
@@ -42,7 +42,7 @@ struct GemmParams {
   const int* token_of_row;
   const int* slot_of_row;
 
-  const u8* input;            // up: by token; down: by row
+  const u8* input;            // by token
   const float* input_scales;  // block FP8: one for each 128 columns
   const float* row_scales;    // optional: one for each row of `input`
   const float* slot_scales;   // optional: routing weights that apply to the input

@@ -1,4 +1,4 @@
-// The argument of the routing kernels, in parts: choose, sort, prefetch, convert.
+// The argument of the routing kernels, in parts: choose, sort, prefetch, convert, presort.
 #pragma once
 
 #include "formats/dtype.cuh"
@@ -66,9 +66,17 @@ struct ConvertParams {
   int first_row, swizzled_scales;  // of `source_scales`, which is not cut into chunks
 };
 
+struct PresortParams {
+  const u8* source;
+  u8* target;  // null unless the up GEMM wants its input by row
+  i64 source_stride;
+  int bytes;  // of one row
+};
+
 struct RouteParams {
   ChoiceParams choice;
   SortParams sort;
   PrefetchParams prefetch;
   ConvertParams convert;
+  PresortParams presort;
 };

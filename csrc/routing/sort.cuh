@@ -64,9 +64,9 @@ DEVICE void write_tiles(const Tiling& tiling, int end, int count, int expert, in
   }
 }
 
-// Thread e gives expert e's rows: in all, and in the blocks before this one. `placements` are this
-// block's; `starts` is shared memory for one int an expert.
-DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, const int* placements,
+// Thread e gives expert e's rows: in all, and in the blocks before this one. This block's
+// `placements` become its slots' rows. `starts` is shared memory for one int an expert.
+DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, int* placements,
                         int* starts) {
   const SortParams& params = route.sort;
   const int expert = threadIdx.x;
@@ -92,6 +92,7 @@ DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, co
     const int placement = placements[i], slot = first_token * slots + i;
     if (placement == kEmptySlot) continue;
     const int row = starts[placement % kMostExperts] + placement / kMostExperts;
+    placements[i] = row;
     params.slot_of_row[row] = slot;
     params.token_of_row[row] = slot / slots;
   }

@@ -50,6 +50,7 @@ class Tile:
     resident: int = 1  # blocks that fit one SM together
     steps: int = 1
     cluster: int = 1  # blocks that share their weights
+    presorted: bool = False  # up only: the sort kernel copies each token to its rows
 
     @property
     def rows(self) -> int:
@@ -61,7 +62,7 @@ class Tile:
 
     @property
     def token_box_rows(self) -> int:
-        """How many of the down GEMM's tokens TMA copies at a time."""
+        """How many tokens TMA copies at a time, unless they are gathered."""
         return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
 
     @property
@@ -78,7 +79,7 @@ class Tile:
     def name(self) -> str:
         counts = (self.warpgroups, self.boxes, self.teams, self.resident, self.steps, self.cluster)
         others = "".join(f"{key}{n}" for key, n in zip("wbtrsc", counts, strict=True) if n > 1)
-        return f"n{self.tokens}_{others}".rstrip("_")
+        return f"n{self.tokens}_{others}{'p' * self.presorted}".rstrip("_")
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
         "gate_first": not gemm.up_first,
         "scale_layout": gemm.packing.value,
         "hopper_codes": gemm.packing is Packing.HOPPER,
+        "presorted": tile.presorted,
         "cluster": tile.cluster,
         "tokens": tile.tokens,
         "widths": sum(1 << width // 8 for width in tile.mma_widths),
@@ -180,12 +182,9 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     even = 65536 // (tile.threads * tile.resident) // 8 * 8
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0
-    # Gathering keeps the index of every twelfth token in a register.
-    producer = (
-        56
-        if gemm.activation and (tile.tokens > 128 or even >= 128 and 32 < tile.tokens <= 64)
-        else 40
-    )
+    # Gathering keeps the index of every twelfth token in a register, and so may block scales.
+    gathers = gemm.activation is not None and not tile.presorted
+    producer = 56 if gathers and (tile.tokens > 128 or (even >= 128 and tile.tokens == 64)) else 40
     consumer = (even * (tile.warpgroups + 1) - producer) // tile.warpgroups // 8 * 8
     return min(consumer, 240), producer
 

@@ -55,6 +55,10 @@ class Params:
         return layout.pack(*(zeros | values).values())
 
     @functools.cached_property
+    def zeros(self) -> bytes:
+        return self.pack_some()
+
+    @functools.cached_property
     def _packer(self) -> tuple[struct.Struct, Callable[[Any], Any], dict[str, float | bytes]]:
         text = _COMMENT.sub("", (CSRC / self._source).read_text(encoding="utf-8"))
         fields = _fields(text, self._name)

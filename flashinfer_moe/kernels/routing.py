@@ -12,6 +12,7 @@ TILING = Params("routing/params.cuh", "Tiling")
 SORT_PARAMS = Params("routing/params.cuh", "SortParams")
 PREFETCH_PARAMS = Params("routing/params.cuh", "PrefetchParams")
 CONVERT_PARAMS = Params("routing/params.cuh", "ConvertParams")
+PRESORT_PARAMS = Params("routing/params.cuh", "PresortParams")
 FINALIZE_PARAMS = Params("finalize/finalize.cu", "FinalizeParams")
 
 EXPERT_BUCKETS = (128, 256, 512, 1024)

@@ -10,7 +10,15 @@ from flashinfer_moe.kernels.source import CSRC
 
 STRUCTS = {
     "gemm/params.cuh": ["PerExpert", "GemmParams"],
-    "routing/params.cuh": ["ChoiceParams", "Tiling", "SortParams", "ConvertParams", "RouteParams"],
+    "routing/params.cuh": [
+        "ChoiceParams",
+        "Tiling",
+        "SortParams",
+        "PrefetchParams",
+        "PresortParams",
+        "ConvertParams",
+        "RouteParams",
+    ],
 }
 
 

@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_index();
   if (threadIdx.x == 32 * kConsumerWarps) params.weights.prefetch_map();
-  if (!kIsUp && threadIdx.x == 32 * kConsumerWarps + 32) params.tokens.prefetch_map();
+  if (!kGathersTokens && threadIdx.x == 32 * kConsumerWarps + 32) params.tokens.prefetch_map();
   shared.control.init();
   kCluster > 1 ? sync_cluster() : __syncthreads();
 

@@ -29,7 +29,7 @@ struct StageControl {
 
   DEVICE void init() {
     if (threadIdx.x >= kStages) return;
-    full[threadIdx.x].init((kIsUp ? 1 : 2) + (kGathers ? kGatherThreads : 0));
+    full[threadIdx.x].init((kGathersTokens ? 1 : 2) + (kGathers ? kGatherThreads : 0));
     empty[threadIdx.x].init(4 * kTeamWarpgroups * kCluster);
   }
 };

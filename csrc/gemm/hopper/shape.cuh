@@ -49,7 +49,8 @@ constexpr int kScaleBlocks = kGated ? 3 : ceil_div(kTileRows, 128);
 constexpr int kScaleBlockBytes = 128 * kStageScaleBytes;
 constexpr bool kCopiesScaleBlocks = kDecoded && ScaleLayout::kSwizzled;
 constexpr bool kGathersScales = kPromoted || (kDecoded && !kCopiesScaleBlocks);
-constexpr bool kGathers = kIsUp || kGathersScales;
+constexpr bool kGathersTokens = kIsUp && !Config::kPresorted;
+constexpr bool kGathers = kGathersTokens || kGathersScales;
 
 static_assert(kDecoded ? kSteps % 2 == 0 : kSteps == 1);
 static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);

@@ -53,7 +53,7 @@ class TokenGather {
   u32 sources_[kPasses], destinations_[2] = {};
 };
 
-// The down GEMM's tokens follow one another, so one thread has TMA copy them.
+// The down GEMM's tokens follow one another, as do presorted ones. One thread has TMA copy them.
 class TokenBoxes {
  public:
   DEVICE TokenBoxes(const GemmParams& params, const Work& work, u32 /*thread*/)
@@ -90,7 +90,7 @@ DEVICE void load_tokens(const GemmParams& params, Ring ring, u32 thread) {
   if (!kGathers && warp_index() > kConsumerWarps + 1) return;
   for (; !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
-    Conditional<kIsUp, TokenGather, TokenBoxes> tokens(params, work, thread);
+    Conditional<kGathersTokens, TokenGather, TokenBoxes> tokens(params, work, thread);
     const ScaleGather scales(params, work, thread);
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {

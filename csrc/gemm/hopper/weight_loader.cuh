@@ -6,14 +6,17 @@
 // The blocks of a cluster each fetch a part of the tile's rows, for all of them.
 constexpr int kPartRows = kTileRows / kCluster, kPartFeatures = kTileFeatures / kCluster;
 
+// While memory is the limit, weights that no one else needs leave L2 first. Not so where a stage
+// takes half of a cache line, and the next comes back for the rest.
+constexpr bool kStreams = kTileTokens < 128 && kStageWeightBytes == 128;
+
 // The map's dimensions are (byte, row, half, group of eight rows, expert and column block).
 DEVICE void load_weights(const GemmParams& params, Ring ring) {
   const int stages = stage_count(params), part = blockIdx.x % kCluster;
   for (TileSchedule schedule(params); !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     const ScaleBlocks scales(params, work);
-    // Narrower stages come back for the rest of each cache line.
-    const u64 policy = cache_policy(work.tokens.alone() && kStageWeightBytes == 128);
+    const u64 policy = cache_policy(kStreams && work.tokens.alone());
     const int feature = work.first_feature + part * kPartFeatures;
     const int first_block = work.tokens.expert() * params.column_blocks;
 #pragma unroll 1

@@ -18,6 +18,7 @@ from flashinfer_moe.kernels.routing import (
     CONVERT_PARAMS,
     FINALIZE_PARAMS,
     PREFETCH_PARAMS,
+    PRESORT_PARAMS,
     SORT_PARAMS,
     TILING,
     Conversion,
@@ -44,6 +45,7 @@ _DTYPES = {
 _SCORINGS = {Scoring.SOFTMAX: 0, Scoring.SIGMOID: 1, Scoring.IDENTITY: 2, Scoring.SQRT_SOFTPLUS: 3}
 _RAW_BIAS, _RAW_BETA, _RAW_LIMIT = 1, 2, 4
 
+_PREFETCH_BYTES = 16 << 20  # about what memory delivers while tokens are routed
 _LEAST_PREFETCH = 512  # bytes of a row: memory is slower to fetch shorter runs
 
 _PER_EXPERT = struct.Struct("Qif")
@@ -132,7 +134,8 @@ def choice_params(
 def choice_only_params(choice: Logits, plan: RoutePlan, weights: Tensor, ids: Tensor) -> bytes:
     sort = SORT_PARAMS.pack_some(blocks=plan.blocks, block_tokens=plan.block_tokens)
     chosen = choice_params(choice, 0, len(ids), weights, ids)
-    return chosen + sort + PREFETCH_PARAMS.pack_some() + CONVERT_PARAMS.pack_some()
+    unused = (PREFETCH_PARAMS, CONVERT_PARAMS, PRESORT_PARAMS)
+    return chosen + sort + b"".join(params.zeros for params in unused)
 
 
 @dataclass(slots=True)
@@ -147,11 +150,22 @@ class Chunk:
     results: int  # where the down GEMM writes
     row_of_slot: int
 
+    @property
+    def _converted_tokens(self) -> int:
+        """In whichever buffer is not written while they are read."""
+        return self.at.activations if self.plan.up.gemm.tile.presorted else self.at.results
+
     def route_params(self, weights_out: Tensor | None) -> bytes:
         choice = self.call.choice
         ids_out = choice.ids_out if isinstance(choice, Logits) else None
         chosen = choice_params(choice, self.first, self.tokens, weights_out, ids_out)
-        return chosen + self._sort_params() + self._prefetch_params() + self._convert_params()
+        others = (
+            self._sort_params,
+            self._prefetch_params,
+            self._convert_params,
+            self._presort_params,
+        )
+        return chosen + b"".join([pack() for pack in others])
 
     def _sort_params(self) -> bytes:
         experts, plan, at = self.call.experts, self.plan, self.at
@@ -178,15 +192,17 @@ class Chunk:
 
     def _prefetch_params(self) -> bytes:
         data, route = self.call.experts.w13.data, self.plan.route
+        if not route.prefetch_blocks:
+            return PREFETCH_PARAMS.zeros
         size, strides, rows = data.element_size(), data.stride(), data.shape[1]
         # Blocks of columns count as rows, though then it is their first rows that are fetched.
         row_bytes = strides[1] * size if data.ndim == 4 else data.shape[2] * size
-        share = route.prefetch_bytes // (self.plan.shape.slots * rows)
+        share = _PREFETCH_BYTES // (self.plan.shape.slots * rows)
         return PREFETCH_PARAMS.pack(
             weights=data.data_ptr(),
             expert_stride=strides[0] * size,
             row_stride=strides[1] * size,
-            rows=min(rows, route.prefetch_bytes // (self.plan.shape.slots * _LEAST_PREFETCH)),
+            rows=min(rows, _PREFETCH_BYTES // (self.plan.shape.slots * _LEAST_PREFETCH)),
             bytes=min(max(share // 128 * 128, _LEAST_PREFETCH), row_bytes),
             blocks=route.prefetch_blocks,
         )
@@ -194,12 +210,12 @@ class Chunk:
     def _convert_params(self) -> bytes:
         tokens, shape = self.call.tokens, self.plan.shape
         if self.plan.route.conversion is Conversion.NONE:
-            return CONVERT_PARAMS.pack_some()
+            return CONVERT_PARAMS.zeros
         return CONVERT_PARAMS.pack_some(
             source=_row_address(tokens.data, self.first),
             source_scales=address(tokens.block_scale),
             static_scale=address(self.call.experts.w13.input_scale),
-            target=self.at.converted_tokens,
+            target=self._converted_tokens,
             target_scales=self.at.token_scales,
             source_stride=_row_stride(tokens.data),
             target_stride=operand_bytes(shape.format, shape.hidden),
@@ -209,24 +225,45 @@ class Chunk:
             swizzled_scales=tokens.swizzled,
         )
 
+    def _presort_params(self) -> bytes:
+        if not self.plan.up.gemm.tile.presorted:
+            return PRESORT_PARAMS.zeros
+        rows, stride, row_bytes = self._up_input()
+        target = self.at.results
+        return PRESORT_PARAMS.pack(
+            source=rows, target=target, source_stride=stride, bytes=row_bytes
+        )
+
+    def _up_input(self) -> tuple[int, int, int]:
+        """The tokens as the up GEMM reads them: their address, stride and bytes."""
+        data, shape = self.call.tokens.data, self.plan.shape
+        row_bytes = operand_bytes(shape.format, shape.hidden)
+        if self.plan.route.conversion is Conversion.NONE:
+            return _row_address(data, self.first), _row_stride(data), row_bytes
+        return self._converted_tokens, row_bytes, row_bytes
+
+    def _token_map(self, plan: GemmPlan, start: int, row_bytes: int, stride: int) -> bytes:
+        device, rows = self.call.tokens.data.get_device(), self.tokens * self.plan.shape.slots
+        return token_map(device, start, rows, row_bytes, stride, plan.gemm.tile.token_box_rows)
+
     def up_params(self) -> bytes:
         call, plan, at = self.call, self.plan, self.at
         tokens, experts, shape = call.tokens, call.experts, plan.shape
-        row_bytes = operand_bytes(shape.format, shape.hidden)
-        rows, stride = at.converted_tokens, row_bytes
+        rows, stride, row_bytes = self._up_input()
         scales, scale_strides = at.token_scales, (ceil_div(shape.hidden, FP8_BLOCK_SIZE), 1)
-        if plan.route.conversion is Conversion.NONE:
-            rows, stride = _row_address(tokens.data, self.first), _row_stride(tokens.data)
-            if tokens.block_scale is not None:
-                scales = _row_address(tokens.block_scale, self.first)
-                scale_strides = (tokens.block_scale.stride(0), tokens.block_scale.stride(1))
+        if plan.route.conversion is Conversion.NONE and tokens.block_scale is not None:
+            scales = _row_address(tokens.block_scale, self.first)
+            scale_strides = (tokens.block_scale.stride(0), tokens.block_scale.stride(1))
+        presorted = b""
+        if plan.up.gemm.tile.presorted:
+            presorted = self._token_map(plan.up, at.results, row_bytes, row_bytes)
         per_token = plan.route.conversion is Conversion.TOKEN_FP8
         return self._gemm_params(
             plan.up,
             "w13",
             experts.w13,
             experts.b13,
-            tokens=b"",
+            tokens=presorted,
             scalars=_up_scalars(experts),
             tiles=at.up_tiles,
             tile_count=at.totals,
@@ -265,14 +302,7 @@ class Chunk:
             w2,
             self.call.experts.b2,
             scalars=_weight_scales(w2.scale) + _per_expert(w2.input_scale) + _ONE * 6,
-            tokens=token_map(
-                w2.data.get_device(),
-                at.activations,
-                rows,
-                row_bytes,
-                activation_stride(shape),
-                plan.down.gemm.tile.token_box_rows,
-            ),
+            tokens=self._token_map(plan.down, at.activations, row_bytes, activation_stride(shape)),
             tiles=at.down_tiles,
             tile_count=at.totals + 4,
             input=0,

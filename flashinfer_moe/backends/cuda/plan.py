@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flashinfer_moe.backends.cuda import tiles
@@ -17,8 +17,9 @@ from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round
 # Up to here one block both routes and sorts, which beats a second launch.
 _ONE_BLOCK_TOKENS = 16
 _LEAST_BLOCK_TOKENS = 8
+# Prefetching pays while memory is the limit, once the layer is long enough to absorb its cost.
+_PREFETCH_TOKENS = range(4, 1025)
 _PREFETCH_BLOCKS = 64
-PREFETCH_MB = [6, 12]
 
 
 class RowOrder(NamedTuple):
@@ -42,18 +43,14 @@ def row_order(layout: Layout, features: int, gated: bool) -> RowOrder:
 @dataclass(frozen=True)
 class RoutePlan:
     bucket: int
-    source: Format
-    conversion: Conversion
     blocks: int  # that choose experts
     block_tokens: int
-    prefetch_bytes: int
-    conversion_blocks: int
     threads: int
-    sorts: bool  # with no sort kernel
-
-    @property
-    def prefetch_blocks(self) -> int:
-        return _PREFETCH_BLOCKS if self.prefetch_bytes else 0
+    sorts: bool = False  # with no sort kernel
+    prefetch_blocks: int = 0
+    conversion_blocks: int = 0
+    source: Format = Format.BF16
+    conversion: Conversion = Conversion.NONE
 
     def spec(self, arch: str) -> JitSpec:
         return routing.gen_route_module(self.bucket, self.source, self.conversion, arch)
@@ -103,14 +100,7 @@ class Plan:
 def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | None = None) -> Plan:
     up, down = tactics or tiles.choose_tactics(shape, tokens)
     output, requantize = _up_output(shape, up)
-    route = plan_route(
-        tokens,
-        shape.all_experts,
-        shape.experts,
-        shape.quantized_tokens or shape.dtype,
-        _token_conversion(shape),
-        shape.hidden,
-    )
+    route = _plan_layer_route(shape, tokens, up.tile.presorted)
     return Plan(
         shape,
         route,
@@ -120,37 +110,38 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
     )
 
 
-def plan_route(
-    tokens: int,
-    experts: int,
-    local_experts: int = 0,
-    source: Format = Format.BF16,
-    conversion: Conversion = Conversion.NONE,
-    columns: int = 0,
-) -> RoutePlan:
+def plan_route(tokens: int, experts: int) -> RoutePlan:
+    """The choice alone."""
     buckets = routing.EXPERT_BUCKETS
     bucket = next((size for size in buckets if experts <= size), buckets[-1])
-    most_threads = routing.route_threads(bucket)
+    block_tokens = max(_LEAST_BLOCK_TOKENS, ceil_div(tokens, routing.MAX_ROUTING_BLOCKS))
+    threads = min(32 * block_tokens, routing.route_threads(bucket))
+    return RoutePlan(bucket, ceil_div(tokens, block_tokens), block_tokens, threads)
+
+
+def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePlan:
+    plan, conversion = plan_route(tokens, shape.all_experts), _token_conversion(shape)
     # Sorting takes a thread for each local expert.
-    sorts = tokens <= _ONE_BLOCK_TOKENS and local_experts <= most_threads
-    spread = max(_LEAST_BLOCK_TOKENS, ceil_div(tokens, routing.MAX_ROUTING_BLOCKS))
-    block_tokens = tokens if sorts else spread
-    threads = min(max(32 * block_tokens, round_up(local_experts, 32), 128), most_threads)
-    if conversion is not Conversion.NONE and block_tokens >= 32:
-        threads = 256  # small blocks keep more of the conversion's loads in flight
-    # What memory delivers while the tokens are routed. With many it is busy, or not the limit.
-    prefetch_mb = 0 if local_experts == 0 or tokens > 1024 else PREFETCH_MB[not sorts]
-    pieces = 0 if conversion is Conversion.NONE else routing.conversion_warps(conversion, columns)
-    return RoutePlan(
-        bucket,
-        source,
-        conversion,
-        ceil_div(tokens, block_tokens),
-        block_tokens,
-        prefetch_mb << 20,
-        ceil_div(tokens * pieces, threads // 32),
-        threads,
-        sorts,
+    threads = max(32 * tokens, round_up(shape.experts, 32), 128)
+    if (
+        tokens <= _ONE_BLOCK_TOKENS
+        and threads <= routing.route_threads(plan.bucket)
+        and not presorts
+    ):
+        plan = replace(plan, blocks=1, block_tokens=tokens, threads=threads, sorts=True)
+    if tokens in _PREFETCH_TOKENS and shape.format not in DECODED:
+        plan = replace(plan, prefetch_blocks=_PREFETCH_BLOCKS)
+    if conversion is Conversion.NONE:
+        return plan
+    # Small blocks keep more of the conversion's loads in flight.
+    threads = plan.threads if plan.sorts else min(plan.threads, 256)
+    warps = tokens * routing.conversion_warps(conversion, shape.hidden)
+    return replace(
+        plan,
+        threads=threads,
+        source=shape.quantized_tokens or shape.dtype,
+        conversion=conversion,
+        conversion_blocks=ceil_div(32 * warps, threads),
     )
 
 

@@ -59,7 +59,7 @@ def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
 def token_map(
     device_number: int, start: int, rows: int, row_bytes: int, stride: int, box_rows: int
 ) -> bytes:
-    """For the down GEMM's input."""
+    """For tokens that lie in the order of their rows."""
     strides = (stride, *[rows * stride] * 3)
     geometry = Geometry((row_bytes, rows, 1, 1, 1), strides, (128, box_rows, 1, 1, 1))
     return _encode(device_number, start, geometry)

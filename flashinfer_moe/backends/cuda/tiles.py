@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flashinfer_moe.backends.cuda.shape import LayerShape
-from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED, Tile
+from flashinfer_moe.kernels.gemm import DECODED, Tile
 from flashinfer_moe.model import Format, ceil_div
 
 _WAVE = 132  # multiprocessors. Only proportions matter, so one figure serves every Hopper card.
 _NARROW = (8, 16, 32, 64)
+# From here on, copying each token to its rows costs less than gathering it for every tile.
+_PRESORT_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,16 @@ def candidates(shape: LayerShape, tokens: int) -> tuple[list[Tactic], list[Tacti
 
 def all_tactics(shape: LayerShape) -> list[tuple[Tactic, Tactic]]:
     """Pairs that hold every tile which is a default for this format at some sizes."""
-    ups, downs = (
-        [
-            Tactic(tile)
-            for tiles in (
-                *(_narrow(shape.format, is_up, n) for n in _NARROW),
-                _wide(shape.format, is_up),
-            )
-            for tile in tiles
-        ]
-        for is_up in (True, False)
-    )
+    ups, downs = ([Tactic(tile) for tile in _all_tiles(shape.format, up)] for up in (True, False))
     return [(up, downs[0]) for up in ups] + [(ups[0], down) for down in downs]
+
+
+def _all_tiles(format: Format, is_up: bool) -> Iterator[Tile]:
+    for width in _NARROW:
+        yield from _narrow(format, is_up, width)
+    yield from _wide(format, is_up)
+    if is_up:
+        yield from _wide(format, is_up, presorted=True)
 
 
 def _problems(shape: LayerShape, tokens: int) -> Iterator[_Problem]:
@@ -89,30 +89,34 @@ def _problems(shape: LayerShape, tokens: int) -> Iterator[_Problem]:
 def _narrow(format: Format, is_up: bool, tokens: int) -> tuple[Tile, ...]:
     """The defaults while memory is the limit: a tile of few rows, then any of many."""
     if format in DECODED:
+        # Decoding needs 16 warps. They form two blocks while that leaves each enough stages.
         steps = _decode_steps(format, tokens)
-        # Two blocks to a multiprocessor, unless that leaves each fewer than three stages.
-        roomy = steps * (tokens + DECODE_SPAN // format.packing) <= 192
         return (
-            Tile(tokens, 2, resident=2, steps=steps) if roomy else Tile(tokens, 4, steps=steps),
+            Tile(tokens, 2, resident=2, steps=steps)
+            if tokens <= 16
+            else Tile(tokens, 4, steps=steps),
         )
-    if tokens > 32:
-        return (Tile(tokens, 1, 2, resident=2) if format is Format.FP8_BLOCK else Tile(tokens, 2),)
-    if not is_up:
-        return Tile(tokens, 2), Tile(tokens, 2, 2)
-    if format is Format.FP8_BLOCK:
-        return Tile(tokens, resident=2), Tile(tokens, 2, 2)
-    return (Tile(tokens, resident=2),)
+    if tokens == _NARROW[-1] and format is not Format.FP8_BLOCK:
+        return (Tile(96, 2),)  # the room to spare is for a popular expert
+    if tokens == _NARROW[-1]:
+        small = Tile(tokens, 1, 2, resident=2)
+        return (small, _wide(format, is_up)[0]) if is_up else (small,)
+    if is_up and format is not Format.FP8_BLOCK:
+        return (Tile(tokens, resident=2),)
+    return Tile(tokens, resident=2) if is_up else Tile(tokens, 2), Tile(tokens, 2, 2)
 
 
-def _wide(format: Format, is_up: bool) -> tuple[Tile, ...]:
+def _wide(format: Format, is_up: bool, presorted: bool = False) -> tuple[Tile, ...]:
     """The defaults once arithmetic counts: one block's tile, then any of pairs that share weights."""
     if format in DECODED:
-        return (Tile(144, 2, 2, steps=2),)
-    single = Tile(160 if format is not Format.FP8_BLOCK else 96 if is_up else 112, 2, 2)
+        return (Tile(144, 2, 2, steps=2, presorted=presorted),)
+    tokens = 160 if format is not Format.FP8_BLOCK else 96 if is_up else 112
+    single = Tile(tokens, 2, 2, presorted=presorted)
     pair = replace(single, cluster=2)
-    if is_up or format is Format.FP8_BLOCK:
+    if format is Format.FP8_BLOCK or (is_up and not presorted):
         return single, pair
-    return single, pair, replace(pair, tokens=192), replace(pair, tokens=192, teams=2)
+    widest = replace(pair, tokens=192)
+    return (single, pair, widest) if is_up else (single, pair, widest, replace(widest, teams=2))
 
 
 def _decode_steps(format: Format, tokens: int) -> int:
@@ -122,29 +126,41 @@ def _decode_steps(format: Format, tokens: int) -> int:
 
 def _default(problem: _Problem) -> Tile:
     width = next((n for n in _NARROW if n >= problem.busy), None)
-    single, *pairs = _wide(problem.format, problem.is_up)
-    if width is None and problem.waves(single) >= 0.7:
-        if not pairs or problem.mean + 2 * math.sqrt(problem.mean) <= single.tokens:
-            return single
-        if len(pairs) == 1 or problem.mean <= 2 * single.tokens:
-            return pairs[0]
-        # After a short K, the epilogue is worth hiding behind the other team's MMAs.
-        return pairs[2] if problem.row_bytes <= 1536 else pairs[1]
+    if width is None and problem.waves(_wide(problem.format, problem.is_up)[0]) >= 0.7:
+        return _wide_default(problem)
     small, *large = _narrow(problem.format, problem.is_up, width or _NARROW[-1])
     if not large:
         return small
-    # Up: a tile of many rows saves the requantize kernel, if there are enough such tiles to spread.
-    # Down: short rows would make each small tile's overhead count.
-    pays = problem.waves(large[0]) >= 4 if problem.is_up else problem.row_bytes <= 1536
-    return large[0] if pays else small
+    if problem.is_up:  # many rows save the requantize kernel, if there are enough such tiles
+        return large[0] if problem.waves(large[0]) >= 3.5 else small
+    # Short rows make a small tile's overhead count. Block scales slow a lone large tile down.
+    lone = problem.format is Format.FP8_BLOCK and problem.waves(large[0]) < 1
+    return large[0] if problem.row_bytes <= 1536 and not lone else small
+
+
+def _wide_default(problem: _Problem) -> Tile:
+    presorts = problem.is_up and problem.rows >= _PRESORT_ROWS and problem.mean >= 192
+    single, *pairs = _wide(problem.format, problem.is_up, presorts)
+    tiles = math.ceil((problem.mean + math.sqrt(problem.mean)) / single.tokens)
+    # A pair would cut an odd number of tiles into one more, which gathering makes dear.
+    gathers = problem.is_up and not presorts
+    if not pairs or tiles == 1 or (gathers and tiles % 2):
+        return single
+    if tiles <= 2 or len(pairs) == 1:
+        return pairs[0]
+    # After a short K, the epilogue is worth hiding behind the other team's MMAs.
+    return pairs[-1] if problem.row_bytes <= 1536 else pairs[1]
 
 
 def _candidates(problem: _Problem) -> Iterator[Tile]:
     format, is_up = problem.format, problem.is_up
     yield _default(problem)
-    if problem.busy > 32:
+    if 32 < problem.busy <= 256:
         yield from _narrow(format, is_up, _NARROW[-1])
+    if problem.busy > 32:
         yield from _wide(format, is_up)
+    if is_up and problem.busy > _NARROW[-1]:
+        yield from _wide(format, is_up, presorted=True)
     if problem.busy > _NARROW[-1]:
         return
     width = next(n for n in _NARROW if n >= problem.busy)

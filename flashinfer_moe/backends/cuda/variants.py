@@ -1,5 +1,6 @@
 """Lists the kernel variants that a layer can launch, for warm-up and for ahead-of-time builds."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -31,12 +32,15 @@ def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
 
 def plans_for_layer(shape: LayerShape, max_tokens: int) -> list[Plan]:
     """One plan for each combination of kernels that batches of up to `max_tokens` get."""
-    plans = {_kernels(plan): plan for plan in _plans_between(shape, 1, max_tokens)}
+    # Short steps, since a choice of pairs or single blocks comes and goes as tokens grow.
+    counts = {round(max_tokens / 1.1**step) for step in range(round(math.log(max_tokens, 1.1)))}
+    steps = itertools.pairwise([1, *sorted(counts | {max_tokens})])
+    plans = {_kernels(plan): plan for step in steps for plan in _plans_between(shape, *step)}
     return list(plans.values())
 
 
 def _plans_between(shape: LayerShape, low: int, high: int) -> Iterator[Plan]:
-    """No tile comes back once more tokens have replaced it, so bisection finds every change."""
+    """Bisects, to find a tile that serves only a few counts."""
     first, last = make_plan(shape, low), make_plan(shape, high)
     if high - low <= 1 or _kernels(first) == _kernels(last):
         yield from (first, last)

@@ -31,13 +31,10 @@ class Offsets(NamedTuple):
     slot_of_row: int
     token_scales: int
     activation_scales: int
+    # Until the GEMMs write these two, they hold any converted or presorted tokens.
     activations: int
-    converted_tokens: int  # the down GEMM's results overwrite them
+    results: int
     end: int
-
-    @property
-    def results(self) -> int:
-        return self.converted_tokens
 
 
 def operand_bytes(format: Format, columns: int) -> int:
@@ -57,6 +54,7 @@ def activation_stride(shape: LayerShape) -> int:
 def lay_out(shape: LayerShape, tokens: int) -> Offsets:
     format, slots = shape.format, tokens * shape.slots
     fp8 = format.quantized and format not in DECODED
+    token_bytes = operand_bytes(format, shape.hidden)
     tiles = 8 * (slots // 8 + 2 * shape.experts)
     sizes = [
         12,
@@ -66,12 +64,11 @@ def lay_out(shape: LayerShape, tokens: int) -> Offsets:
         *[4 * slots] * 5,
         fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
         fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
-        slots * activation_stride(shape),
-        format.quantized * tokens * operand_bytes(format, shape.hidden),
+        max(slots * activation_stride(shape), tokens * token_bytes),
+        slots * max(2 * shape.hidden, token_bytes),
     ]
     starts = itertools.accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
-    offsets = Offsets(*starts)
-    return offsets._replace(end=max(offsets.end, offsets.results + slots * 2 * shape.hidden))
+    return Offsets(*starts)
 
 
 def needed_bytes(shape: LayerShape, tokens: int) -> int:
