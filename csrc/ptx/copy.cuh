@@ -56,6 +56,13 @@ struct alignas(64) TensorMap {
     asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory");
   }
 
+  DEVICE void prefetch_box(const int (&at)[5]) const {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(this),
+        "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+        : "memory");
+  }
+
   // Delivers the box to each of a cluster's kBlocks, and its bytes to each one's barrier. What lies
   // outside the tensor arrives as zeros, and counts too.
   template <int kBlocks>

@@ -1,4 +1,4 @@
-// The argument of the routing kernels, in parts: choose, sort, prefetch, convert, presort.
+// The argument of the routing kernels, in parts: choose, sort, convert, presort.
 #pragma once
 
 #include "formats/dtype.cuh"
@@ -47,13 +47,6 @@ struct SortParams {
   int blocks, block_tokens, sorts_in_route;
 };
 
-struct PrefetchParams {
-  const u8* weights;
-  i64 expert_stride, row_stride;  // bytes
-  int rows, bytes;                // of each expert, and of each row
-  int blocks;
-};
-
 struct ConvertParams {
   const u8* source;
   const u8* source_scales;  // of MXFP8 and NVFP4 sources
@@ -76,7 +69,6 @@ struct PresortParams {
 struct RouteParams {
   ChoiceParams choice;
   SortParams sort;
-  PrefetchParams prefetch;
   ConvertParams convert;
   PresortParams presort;
 };

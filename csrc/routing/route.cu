@@ -1,9 +1,9 @@
-// The first kernel of a layer. Its leading blocks choose experts, a warp for each token. The next
-// ones prefetch weights, and the rest convert the tokens for the up GEMM, which saves a launch.
+// The first kernel of a layer. Its leading blocks choose experts, a warp for each token. Any others
+// convert the tokens for the up GEMM, which saves that step a launch.
 #include "ptx/launch.cuh"
 #include "routing/choose.cuh"
 #include "routing/convert.cuh"
-#include "routing/prefetch.cuh"
+#include "routing/sort.cuh"
 // The generated Config names the policies above.
 #include "config.cuh"
 
@@ -17,17 +17,8 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
-
-  const int spare = blockIdx.x - sort.blocks;
-  if (spare >= params.prefetch.blocks) {
-    return convert_rows<Config::Source, Config::Target>(params.convert,
-                                                        sort.blocks + params.prefetch.blocks);
-  }
-  if (spare >= 0) {
-    if (warp >= kPrefetchWarps) return;
-    const Choice choice = choose<Config::kExpertsPerLane>(params.choice, 0);
-    return prefetch_weights(params.prefetch, local_expert(sort, choice.id), slots,
-                            spare * kPrefetchWarps + warp);
+  if (blockIdx.x >= sort.blocks) {
+    return convert_rows<Config::Source, Config::Target>(params.convert, sort.blocks);
   }
 
   int* placements = sort.sorts_in_route ? own_placements : sort.placements;

@@ -1,106 +1,111 @@
 """Packs a kernel's argument. The layout is read from the C++ struct, so the two cannot differ."""
 
+from __future__ import annotations
+
 import functools
-import operator
 import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flashinfer_moe.kernels.source import CSRC
+from flashinfer_moe.model import round_up
 
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) ([\w, ]+?)(?:\[(\d+)\])?")
 _COMMENT = re.compile(r"//.*")
+_POINTER = struct.Struct("Q")
+
+Fields = Mapping[str, Any]
+"""Values by name: numbers, addresses, Late addresses, bytes, and Fields or lists of them."""
+
+
+class Late(NamedTuple):
+    """An address that is known only at launch: `offset` bytes into one of the launch's tensors."""
+
+    tensor: int
+    offset: int = 0
+
+
+class Argument(NamedTuple):
+    """A packed struct, but for its late addresses."""
+
+    data: bytes
+    late: tuple[tuple[int, Late], ...]  # by position in `data`
+
+    def fill(self, addresses: Sequence[int]) -> bytes:
+        if not self.late:
+            return self.data
+        data = bytearray(self.data)
+        for position, (tensor, offset) in self.late:
+            _POINTER.pack_into(data, position, addresses[tensor] + offset)
+        return bytes(data)
 
 
 class _Type(NamedTuple):
-    code: str  # of the struct module
     size: int
     alignment: int
+    code: str = ""  # of the struct module, unless there are members
+    members: Mapping[Any, tuple[int, _Type]] = {}  # offset and type, by name or index
 
 
-def _scalar(code: str) -> _Type:
-    return _Type(code, struct.calcsize(code), struct.calcsize(code))
-
-
-def _opaque(size: int, alignment: int) -> _Type:
-    return _Type(f"{size}s", size, alignment)
-
-
-_POINTER, _ENUM = _scalar("Q"), _scalar("i")
-_KNOWN_TYPES = {
-    "int": _scalar("i"),
-    "u32": _scalar("I"),
-    "i64": _scalar("q"),
-    "float": _scalar("f"),
-    "Dtype": _ENUM,
-    "TensorMap": _opaque(128, 64),
-}
+_SCALARS = {"*": "Q", "int": "i", "u32": "I", "i64": "q", "float": "f", "Dtype": "i"}
 
 
 class Params:
-    """A struct of a file under csrc/. Pointers are given as addresses, nested structs as bytes."""
+    """A struct of a file under csrc/."""
 
     def __init__(self, source: str, name: str) -> None:
         self._source, self._name = source, name
 
-    def pack(self, **values: float | bytes) -> bytes:
-        """Every field must be given."""
-        layout, in_order, _ = self._packer
-        return layout.pack(*in_order(values))
-
-    def pack_some(self, **values: float | bytes) -> bytes:
-        """The other fields are zero."""
-        layout, _, zeros = self._packer
-        return layout.pack(*(zeros | values).values())
-
-    @functools.cached_property
-    def zeros(self) -> bytes:
-        return self.pack_some()
+    def pack(self, **values: Any) -> Argument:
+        """Fields that are left out, or None, are zero."""
+        data, late = bytearray(self._type.size), []
+        for position, code, value in _leaves(self._type, 0, values):
+            if isinstance(value, Late):
+                late.append((position, value))
+            else:
+                struct.pack_into(code, data, position, value)
+        return Argument(bytes(data), tuple(late))
 
     @functools.cached_property
-    def _packer(self) -> tuple[struct.Struct, Callable[[Any], Any], dict[str, float | bytes]]:
+    def _type(self) -> _Type:
         text = _COMMENT.sub("", (CSRC / self._source).read_text(encoding="utf-8"))
-        fields = _fields(text, self._name)
-        layout = struct.Struct(_lay_out(fields).code)
-        zeros: dict[str, float | bytes] = {
-            name: b"" if kind.code.endswith("s") else 0 for name, kind in fields.items()
-        }
-        return layout, operator.itemgetter(*fields), zeros
+        return _type_of(self._name, text)
 
 
-def _fields(text: str, name: str) -> dict[str, _Type]:
-    body = text.partition(f"struct {name} {{")[2].partition("}")[0]
-    fields = {}
-    for declaration in body.split(";")[:-1]:
+def _leaves(kind: _Type, start: int, values: Any) -> Iterator[tuple[int, str, Any]]:
+    for key, value in enumerate(values) if isinstance(values, list) else values.items():
+        offset, member = kind.members[key]
+        if value is not None and member.code:
+            yield start + offset, member.code, value
+        elif value is not None:
+            yield from _leaves(member, start + offset, value)
+
+
+def _type_of(name: str, text: str) -> _Type:
+    if name == "TensorMap":
+        return _Type(128, 64, "128s")
+    if code := "i" if f"enum class {name} : int" in text else _SCALARS.get(name):
+        return _Type(struct.calcsize(code), struct.calcsize(code), code)
+    members: dict[str, _Type] = {}
+    for declaration in text.partition(f"struct {name} {{")[2].partition("}")[0].split(";")[:-1]:
         match = _FIELD.fullmatch(declaration.strip())
         if not match:
             raise ValueError(f"cannot lay out {declaration.strip()!r} of struct {name}")
         type_name, pointer, names, count = match.groups()
-        kind = _POINTER if pointer else _type(text, type_name)
+        kind = _type_of(pointer or type_name, text)
         if count:
-            kind = _opaque(kind.size * int(count), kind.alignment)
-        fields |= dict.fromkeys(names.split(", "), kind)
-    if not fields:
+            kind = _lay_out(dict.fromkeys(range(int(count)), kind))
+        members |= dict.fromkeys(names.split(", "), kind)
+    if not members:
         raise ValueError(f"no struct {name} with fields was found")
-    return fields
+    return _lay_out(members)
 
 
-def _type(text: str, name: str) -> _Type:
-    if name in _KNOWN_TYPES:
-        return _KNOWN_TYPES[name]
-    if f"enum class {name} : int" in text:
-        return _ENUM
-    nested = _lay_out(_fields(text, name))
-    return _opaque(nested.size, nested.alignment)
-
-
-def _lay_out(fields: Mapping[str, _Type]) -> _Type:
-    code, size = "=", 0
-    for field in fields.values():
-        padding = -size % field.alignment
-        code += f"{padding}x{field.code}"
-        size += padding + field.size
-    alignment = max(field.alignment for field in fields.values())
-    padding = -size % alignment
-    return _Type(f"{code}{padding}x", size + padding, alignment)
+def _lay_out(members: Mapping[Any, _Type]) -> _Type:
+    placed, size = {}, 0
+    for key, member in members.items():
+        offset = round_up(size, member.alignment)
+        placed[key], size = (offset, member), offset + member.size
+    alignment = max(member.alignment for member in members.values())
+    return _Type(round_up(size, alignment), alignment, members=placed)

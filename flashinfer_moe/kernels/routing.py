@@ -7,12 +7,8 @@ from flashinfer_moe.kernels.params import Params
 from flashinfer_moe.kernels.source import camel_case, kernel_spec
 from flashinfer_moe.model import Format, ceil_div
 
-CHOICE_PARAMS = Params("routing/params.cuh", "ChoiceParams")
-TILING = Params("routing/params.cuh", "Tiling")
-SORT_PARAMS = Params("routing/params.cuh", "SortParams")
-PREFETCH_PARAMS = Params("routing/params.cuh", "PrefetchParams")
+ROUTE_PARAMS = Params("routing/params.cuh", "RouteParams")
 CONVERT_PARAMS = Params("routing/params.cuh", "ConvertParams")
-PRESORT_PARAMS = Params("routing/params.cuh", "PresortParams")
 FINALIZE_PARAMS = Params("finalize/finalize.cu", "FinalizeParams")
 
 EXPERT_BUCKETS = (128, 256, 512, 1024)

@@ -27,10 +27,12 @@ class PretendGpu:
         self.calls = []  # (call, up, down), for each chunk that was launched
         device = _Device(0, "sm_90a", 132)
 
-        def record(call, program, first, tokens, *_):
-            tactics = program.plan.up.tactic, program.plan.down.tactic
-            self.calls.append((call, *tactics))
-            clock.us += self.cost(*tactics, tokens)
+        def record(call, result, batch, scratch):
+            for first in range(0, call.tokens.count, batch.chunk_tokens):
+                tokens = min(batch.chunk_tokens, call.tokens.count - first)
+                plan = batch.programs[tokens].plan
+                self.calls.append((call, plan.up.tactic, plan.down.tactic))
+                clock.us += self.cost(plan.up.tactic, plan.down.tactic, tokens)
             return []
 
         def capture(runs, device):
@@ -47,7 +49,8 @@ class PretendGpu:
             (backend, "card_name", lambda device: self.card),
             (backend, "device_of", lambda place: device),
             (runner, "device_of", lambda place: device),
-            (runner, "_launches", record),
+            (runner, "_memo", lambda *_: runner._Memo()),
+            (runner, "_pack", record),
             (loading, "build_jit_specs", self.build),
             (loading, "load_kernel", lambda *_: None),
             (timing, "capture", capture),
@@ -58,7 +61,6 @@ class PretendGpu:
     @staticmethod
     def unload():
         runner._load.cache_clear()
-        runner._load_route.cache_clear()
 
     def build(self, specs):
         if names := {spec.name for spec in specs}.difference(*self.builds):

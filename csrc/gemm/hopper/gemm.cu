@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   if (!kGathersTokens && threadIdx.x == 32 * kConsumerWarps + 32) params.tokens.prefetch_map();
   shared.control.init();
   kCluster > 1 ? sync_cluster() : __syncthreads();
+  if (kIsUp && warp == kConsumerWarps) prefetch_weights(params);
 
   // The down GEMM cannot start before the up GEMM has passed this wait. So it may read the routing
   // and load weights at once, and only its token loader has to wait.

@@ -26,7 +26,7 @@ def load_steps(plan: Plan, tokens: int, device: Device) -> dict[str, Step]:
     shape, route = plan.shape, plan.route
     finalize_warps = tokens * ceil_div(shape.hidden, kernels.FINALIZE_WARP_COLUMNS)
     grids: dict[str, tuple[int, ...]] = {
-        "route": (route.blocks + route.prefetch_blocks + route.conversion_blocks, route.threads),
+        "route": (route.blocks + route.conversion_blocks, route.threads),
         "sort": (route.blocks, kernels.SORT_THREADS),
         "up": plan.up.grid(device.multiprocessors),
         "requantize": _grid_of_warps(tokens * shape.slots, kernels.REQUANTIZE_THREADS),

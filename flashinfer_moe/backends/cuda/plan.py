@@ -17,9 +17,6 @@ from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round
 # Up to here one block both routes and sorts, which beats a second launch.
 _ONE_BLOCK_TOKENS = 16
 _LEAST_BLOCK_TOKENS = 8
-# Prefetching pays while memory is the limit, once the layer is long enough to absorb its cost.
-_PREFETCH_TOKENS = range(4, 1025)
-_PREFETCH_BLOCKS = 64
 
 
 class RowOrder(NamedTuple):
@@ -47,7 +44,6 @@ class RoutePlan:
     block_tokens: int
     threads: int
     sorts: bool = False  # with no sort kernel
-    prefetch_blocks: int = 0
     conversion_blocks: int = 0
     source: Format = Format.BF16
     conversion: Conversion = Conversion.NONE
@@ -56,7 +52,7 @@ class RoutePlan:
         return routing.gen_route_module(self.bucket, self.source, self.conversion, arch)
 
 
-@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
+@dataclass(frozen=True)
 class GemmPlan:
     gemm: Gemm
     tactic: Tactic
@@ -82,18 +78,18 @@ class Plan:
     up: GemmPlan
     requantize: Conversion
     down: GemmPlan
+    prefetches: bool  # the up GEMM guesses its first weights while tokens are routed
 
     def specs(self, arch: str) -> dict[str, JitSpec]:
-        specs = {
-            "route": self.route.spec(arch),
-            "up": gen_gemm_module(self.up.gemm, arch),
-            "down": gen_gemm_module(self.down.gemm, arch),
-            "finalize": routing.gen_finalize_module(self.shape.dtype, arch),
-        }
+        """In the order of their launches."""
+        specs = {"route": self.route.spec(arch)}
         if not self.route.sorts:
             specs["sort"] = routing.gen_sort_module(arch)
+        specs["up"] = gen_gemm_module(self.up.gemm, arch)
         if self.requantize is not Conversion.NONE:
             specs["requantize"] = routing.gen_requantize_module(self.requantize, arch)
+        specs["down"] = gen_gemm_module(self.down.gemm, arch)
+        specs["finalize"] = routing.gen_finalize_module(self.shape.dtype, arch)
         return specs
 
 
@@ -107,6 +103,8 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
         _plan_gemm(shape, tokens, up, output, is_up=True),
         requantize,
         _plan_gemm(shape, tokens, down, Output[shape.dtype.name], is_up=False),
+        # Decoding is not limited by memory.
+        prefetches=2 * tokens * shape.slots >= shape.all_experts and shape.format not in DECODED,
     )
 
 
@@ -129,8 +127,6 @@ def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePl
         and not presorts
     ):
         plan = replace(plan, blocks=1, block_tokens=tokens, threads=threads, sorts=True)
-    if tokens in _PREFETCH_TOKENS and shape.format not in DECODED:
-        plan = replace(plan, prefetch_blocks=_PREFETCH_BLOCKS)
     if conversion is Conversion.NONE:
         return plan
     # Small blocks keep more of the conversion's loads in flight.

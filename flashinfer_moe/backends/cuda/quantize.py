@@ -47,7 +47,7 @@ def launch_quantize(
     )
     blocks = ceil_div(scales.numel(), QUANTIZE_THREADS)
     dependent = dependent_launch and not device.arch.startswith("sm_8")  # it came with Hopper
-    kernel.launch(blocks, QUANTIZE_THREADS, device.stream, params, dependent=dependent)
+    kernel.launch(blocks, QUANTIZE_THREADS, device.stream, params.data, dependent=dependent)
 
 
 @functools.cache

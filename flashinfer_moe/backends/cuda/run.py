@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flashinfer_moe.backends.cuda import loading, workspace
-from flashinfer_moe.backends.cuda.arguments import Chunk, choice_only_params
-from flashinfer_moe.backends.cuda.device import Device, aligned_address, device_of
+from flashinfer_moe.backends.cuda.arguments import Chunk, choice_argument, late_addresses, pack
+from flashinfer_moe.backends.cuda.device import Device, address, aligned_address, device_of
+from flashinfer_moe.backends.cuda.fingerprint import fingerprint
 from flashinfer_moe.backends.cuda.loading import Step
 from flashinfer_moe.backends.cuda.plan import Plan, RoutePlan, make_plan, plan_route
 from flashinfer_moe.backends.cuda.shape import LayerShape, arch_refusal, refusal
@@ -19,7 +21,10 @@ from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.backends.cuda.variants import plans_for_layer, specs_for_layer
 from flashinfer_moe.jit import Kernel
 from flashinfer_moe.kernels import routing as kernels
+from flashinfer_moe.kernels.params import Argument
 from flashinfer_moe.model import Call, ExpertSet, Logits, Routing, Unfinalized, round_up
+
+_MOST_SCRATCH_ADDRESSES = 16
 
 Tactics = tuple[Tactic, Tactic]
 Chooser = Callable[[LayerShape, int, Device], Tactics | None]
@@ -37,33 +42,49 @@ class _Program(NamedTuple):
 class _Batch(NamedTuple):
     """All that a call needs besides its tensors."""
 
+    shape: LayerShape
     chunk_tokens: int
     scratch_bytes: int
     programs: dict[int, _Program]  # by size: the last chunk may be shorter
 
 
+@dataclass
+class _Memo:
+    """What calls of one fingerprint have in common. Packing takes longer than all the launches."""
+
+    batch: _Batch | None = None
+    launches: dict[int, list[tuple[Step, Argument]]] = field(default_factory=dict)  # by scratch
+
+
 def run(call: Call, choose: Chooser | None = None) -> Tensor | Unfinalized:
     x, scratch = call.tokens.data, call.workspace
-    shape, tokens, device = shape_of(call), x.shape[0], device_of(x.device)
-    if tokens == 0:
-        check_runs(shape, device.arch)
-        return _new_result(call, shape)
+    device = device_of(x.device)
+    if x.shape[0] == 0:
+        check_runs(shape_of(call), device.arch)
+        return _new_result(call, shape_of(call))
     aligned_address("x", x)
-    owned = scratch is None
     limit = workspace.default_limit() if scratch is None else scratch.shape[0]
-    size, scratch_bytes, programs = _load(shape, tokens, device, limit, owned, choose)
-    result = _new_result(call, shape)
+    memo = _memo(fingerprint(call), device, limit, choose)
+    if (batch := memo.batch) is None:
+        batch = memo.batch = _load(shape_of(call), len(x), device, limit, scratch is None, choose)
+    # Allocated first, it comes back at the same address even if the results are kept.
     if scratch is None:
-        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
+        scratch = x.new_empty(batch.scratch_bytes, dtype=torch.uint8)
+    result = _new_result(call, batch.shape)
 
-    start = round_up(scratch.data_ptr(), workspace.ALIGNMENT)
-    # Everything is packed before anything is launched, so that an error leaves no half result.
-    launches = []
-    for first in range(0, tokens, size):
-        count = min(size, tokens - first)
-        launches += _launches(call, programs[count], first, count, start, result)
-    stream, dependent = device.stream, call.dependent_launch
-    for (kernel, blocks, threads, cluster), params in launches:
+    start = scratch.data_ptr()
+    if (launches := memo.launches.get(start)) is None:
+        if len(memo.launches) >= _MOST_SCRATCH_ADDRESSES:
+            memo.launches.clear()
+        # Everything is packed before anything is launched, so that an error leaves no half result.
+        launches = memo.launches[start] = list(_pack(call, result, batch, start))
+    addresses, stream, dependent = (
+        late_addresses(call, result),
+        device.stream,
+        call.dependent_launch,
+    )
+    for (kernel, blocks, threads, cluster), argument in launches:
+        params = argument.fill(addresses)
         kernel.launch(blocks, threads, stream, params, cluster=cluster, dependent=dependent)
     return result
 
@@ -76,12 +97,18 @@ def route(choice: Logits) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     weights = logits.new_empty((tokens, choice.slots), dtype=choice.routing.weight_dtype)
     ids = logits.new_empty((tokens, choice.slots), dtype=torch.int32)
-    if tokens:
-        plan, kernel = _load_route(tokens, experts, device)
-        params = choice_only_params(choice, plan, weights, ids)
-        kernel.launch(plan.blocks, plan.threads, device.stream, params)
-        if choice.ids_out is not None:
-            choice.ids_out[:tokens] = ids
+    if tokens == 0:
+        return weights, ids
+    launches = _memo(fingerprint(choice), device).launches
+    if not launches:
+        plan = plan_route(tokens, experts)
+        step = Step(_load_route(plan, device), plan.blocks, plan.threads)
+        launches[0] = [(step, choice_argument(choice, plan, ids))]
+    [(step, argument)] = launches[0]
+    params = argument.fill([address(t) for t in (logits, choice.routing.bias, weights, ids)])
+    step.kernel.launch(step.blocks, step.threads, device.stream, params)
+    if choice.ids_out is not None:
+        choice.ids_out[:tokens] = ids
     return weights, ids
 
 
@@ -104,7 +131,7 @@ def warmup(
     specs += [spec for plan in tuned for spec in plan.specs(device.arch).values()]
     loading.build_missing(specs, device)
     for shape in shapes:
-        _load_route(1, shape.all_experts, device)
+        _load_route(plan_route(1, shape.all_experts), device)
         for plan in plans_for_layer(shape, max_tokens):
             loading.load_plan(plan, device)
     for plan in tuned:
@@ -151,42 +178,30 @@ def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:
     )
 
 
-def _launches(
-    call: Call,
-    program: _Program,
-    first: int,
-    tokens: int,
-    scratch: int,
-    result: Tensor | Unfinalized,
-) -> list[tuple[Step, bytes]]:
-    plan, offsets, steps = program
-    shape = plan.shape
-    at = workspace.Offsets(*[scratch + offset for offset in offsets])
-    if isinstance(result, Unfinalized):
-        rows = result.rows.data_ptr() + first * shape.slots * 2 * shape.hidden
-        row_of_slot = result.row_of_slot.data_ptr() + first * shape.slots * 4
-        chunk, weights = Chunk(call, plan, first, tokens, at, rows, row_of_slot), result.weights
-    else:
-        chunk, weights = Chunk(call, plan, first, tokens, at, at.results, at.row_of_slot), None
+def _pack(
+    call: Call, result: Tensor | Unfinalized, batch: _Batch, scratch: int
+) -> Iterator[tuple[Step, Argument]]:
+    tokens, start = call.tokens.count, round_up(scratch, workspace.ALIGNMENT)
+    for first in range(0, tokens, batch.chunk_tokens):
+        count = min(batch.chunk_tokens, tokens - first)
+        plan, offsets, steps = batch.programs[count]
+        at = workspace.Offsets(*(start + offset for offset in offsets))
+        chunk = Chunk(call, result, plan, first, count, at)
+        for name, step in steps.items():
+            if call.finalize or name != "finalize":
+                yield step, pack(name, chunk)
 
-    route_params = chunk.route_params(weights)
-    launches = [(steps["route"], route_params)]
-    if "sort" in steps:
-        launches.append((steps["sort"], route_params))
-    launches.append((steps["up"], chunk.up_params()))
-    if "requantize" in steps:
-        launches.append((steps["requantize"], chunk.requantize_params()))
-    launches.append((steps["down"], chunk.down_params()))
-    if not isinstance(result, Unfinalized):
-        launches.append((steps["finalize"], chunk.finalize_params(result)))
-    return launches
+
+@functools.lru_cache(maxsize=8192)
+def _memo(*key: Hashable) -> _Memo:
+    return _Memo()
 
 
 @functools.lru_cache(maxsize=4096)
 def _load(
     shape: LayerShape, tokens: int, device: Device, limit: int, owned: bool, choose: Chooser | None
 ) -> _Batch:
-    """One cache for everything, as hashing and comparing a shape takes microseconds."""
+    """Shared by all the layers of one shape."""
     check_runs(shape, device.arch)
     size = workspace.chunk_tokens(shape, tokens, limit)
     if size == 0:
@@ -198,10 +213,8 @@ def _load(
         plan = make_plan(shape, count, choose(shape, count, device) if choose else None)
         steps = loading.load_steps(plan, count, device)
         programs[count] = _Program(plan, workspace.lay_out(shape, count), steps)
-    return _Batch(size, workspace.needed_bytes(shape, size), programs)
+    return _Batch(shape, size, workspace.needed_bytes(shape, size), programs)
 
 
-@functools.lru_cache(maxsize=4096)
-def _load_route(tokens: int, experts: int, device: Device) -> tuple[RoutePlan, Kernel]:
-    plan = plan_route(tokens, experts)
-    return plan, loading.load_kernel(plan.spec(device.arch), "route", device)
+def _load_route(plan: RoutePlan, device: Device) -> Kernel:
+    return loading.load_kernel(plan.spec(device.arch), "route", device)

@@ -51,11 +51,10 @@ def weight_geometry(
 
 
 def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
-    geometry = _cached_geometry(plan, data.shape, data.stride(), data.element_size())
+    geometry = weight_geometry(plan, data.shape, data.stride(), data.element_size())
     return _encode(data.get_device(), aligned_address(name, data), geometry)
 
 
-@functools.lru_cache(maxsize=4096)
 def token_map(
     device_number: int, start: int, rows: int, row_bytes: int, stride: int, box_rows: int
 ) -> bytes:
@@ -63,9 +62,6 @@ def token_map(
     strides = (stride, *[rows * stride] * 3)
     geometry = Geometry((row_bytes, rows, 1, 1, 1), strides, (128, box_rows, 1, 1, 1))
     return _encode(device_number, start, geometry)
-
-
-_cached_geometry = functools.lru_cache(maxsize=4096)(weight_geometry)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -11,7 +11,7 @@ from flashinfer_moe.model import Format, ceil_div
 _WAVE = 132  # multiprocessors. Only proportions matter, so one figure serves every Hopper card.
 _NARROW = (8, 16, 32, 64)
 # From here on, copying each token to its rows costs less than gathering it for every tile.
-_PRESORT_ROWS = 2048
+_PRESORT_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def candidates(shape: LayerShape, tokens: int) -> tuple[list[Tactic], list[Tacti
 
 def all_tactics(shape: LayerShape) -> list[tuple[Tactic, Tactic]]:
     """Pairs that hold every tile which is a default for this format at some sizes."""
-    ups, downs = ([Tactic(tile) for tile in _all_tiles(shape.format, up)] for up in (True, False))
+    ups, downs = ([*map(Tactic, _all_tiles(shape.format, is_up))] for is_up in (True, False))
     return [(up, downs[0]) for up in ups] + [(ups[0], down) for down in downs]
 
 
@@ -107,9 +107,9 @@ def _narrow(format: Format, is_up: bool, tokens: int) -> tuple[Tile, ...]:
 
 
 def _wide(format: Format, is_up: bool, presorted: bool = False) -> tuple[Tile, ...]:
-    """The defaults once arithmetic counts: one block's tile, then any of pairs that share weights."""
+    """The defaults once arithmetic counts: one block's tile, then any of pairs of blocks."""
     if format in DECODED:
-        return (Tile(144, 2, 2, steps=2, presorted=presorted),)
+        return (Tile(144, 2, 2, steps=2),)  # presorting gains nothing beside decoding
     tokens = 160 if format is not Format.FP8_BLOCK else 96 if is_up else 112
     single = Tile(tokens, 2, 2, presorted=presorted)
     pair = replace(single, cluster=2)

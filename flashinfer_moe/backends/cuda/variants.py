@@ -23,7 +23,7 @@ def specs_for_layer(shape: LayerShape, arch: str, max_tokens: int | None = None)
 
 
 def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
-    """Everything that a layer of this format, activation and layout launches, whatever its sizes."""
+    """Everything that this format, activation and layout launch, whatever the layer's sizes."""
     plans = [make_plan(shape, _ANY_BATCH, pair) for pair in tiles.all_tactics(shape)]
     plans += [make_plan(replace(shape, routed_experts=size), 1) for size in EXPERT_BUCKETS]
     alone = [plan_route(1, size).spec(arch) for size in EXPERT_BUCKETS]

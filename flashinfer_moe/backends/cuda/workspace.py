@@ -85,7 +85,7 @@ def default_limit() -> int:
 
 @functools.lru_cache(maxsize=4096)
 def chunk_tokens(shape: LayerShape, tokens: int, limit: int) -> int:
-    """The size of the fewest equal chunks that each fit in `limit` bytes; 0 if one token does not."""
+    """The size of the fewest equal chunks that fit in `limit` bytes; 0 if one token does not."""
     most = min(tokens, _MAX_SLOTS // shape.slots)
     if needed_bytes(shape, most) > limit:
         most = bisect.bisect_right(range(1, most), limit, key=lambda n: needed_bytes(shape, n))

@@ -22,7 +22,14 @@ def test_parts_are_aligned_and_a_smaller_batch_never_needs_more(shape, tokens):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    "sizes", [(2048, 768, 128, 8), (7168, 256, 256, 8), (4096, 14336, 8, 2), (2880, 2880, 32, 4), (5120, 8192, 16, 1)]
+    "sizes",
+    [
+        (2048, 768, 128, 8),
+        (7168, 256, 256, 8),
+        (4096, 14336, 8, 2),
+        (2880, 2880, 32, 4),
+        (5120, 8192, 16, 1),
+    ],
 )
 @pytest.mark.parametrize("tokens", [1, 512, 16384])
 def test_scratch_is_little_more_than_the_two_intermediates(format, sizes, tokens):

@@ -1,0 +1,108 @@
+"""Where a chunk of a call finds its data.
+
+A packed argument serves many calls, so it holds no address of a tensor that changes between them.
+It names that tensor by its role instead, and the address is filled in at launch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from flashinfer_moe.backends.cuda.plan import Plan
+from flashinfer_moe.backends.cuda.workspace import Offsets, operand_bytes
+from flashinfer_moe.kernels.params import Late
+from flashinfer_moe.kernels.routing import Conversion
+from flashinfer_moe.model import Call, Logits, Unfinalized
+
+# As in formats/dtype.cuh.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int32, torch.int64)
+
+
+class Role(IntEnum):
+    TOKENS = 0
+    TOKEN_BLOCK_SCALES = 1
+    TOKEN_SCALES = 2
+    LOGITS_OR_IDS = 3
+    BIAS_OR_WEIGHTS = 4
+    IDS_OUT = 5
+    OUT = 6  # or, with the next two, the parts of an Unfinalized
+    WEIGHTS_OUT = 7
+    ROW_OF_SLOT = 8
+
+
+def _by_role(call: Call, result: Tensor | Unfinalized) -> tuple[Tensor | None, ...]:
+    tokens, choice = call.tokens, call.choice
+    if isinstance(choice, Logits):
+        chosen = choice.logits, choice.routing.bias, choice.ids_out
+    else:
+        chosen = choice.ids, choice.weights, None
+    results = result if isinstance(result, Unfinalized) else (result, None, None)
+    return tokens.data, tokens.block_scale, tokens.scale, *chosen, *results
+
+
+def late_addresses(call: Call, result: Tensor | Unfinalized) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in _by_role(call, result)]
+
+
+def dtype_code(value: Tensor | torch.dtype | None) -> int | None:
+    if value is None:
+        return None
+    return _DTYPES.index(value.dtype if isinstance(value, Tensor) else value)
+
+
+def row_stride(tensor: Tensor) -> int:
+    """In bytes. PyTorch lets a single row have any stride."""
+    return tensor.stride(0) * tensor.element_size() if tensor.shape[0] > 1 else 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens [first, first + tokens) of a call, which go through the kernels together."""
+
+    call: Call
+    result: Tensor | Unfinalized
+    plan: Plan
+    first: int
+    tokens: int
+    at: Offsets  # as addresses
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.plan.shape.slots
+
+    def whole(self, role: Role) -> Late | None:
+        return None if _by_role(self.call, self.result)[role] is None else Late(role)
+
+    def own_rows(self, role: Role, rows_per_token: int = 1) -> Late | None:
+        tensor = _by_role(self.call, self.result)[role]
+        if tensor is None:
+            return None
+        return Late(role, self.first * rows_per_token * row_stride(tensor))
+
+    @property
+    def results(self) -> Late | int | None:
+        """Where the down GEMM writes."""
+        if self.call.finalize:
+            return self.at.results
+        return self.own_rows(Role.OUT, self.plan.shape.slots)
+
+    @property
+    def row_of_slot(self) -> Late | int:
+        return self.own_rows(Role.ROW_OF_SLOT) or self.at.row_of_slot
+
+    @property
+    def token_bytes(self) -> int:
+        return operand_bytes(self.plan.shape.format, self.plan.shape.hidden)
+
+    @property
+    def up_input(self) -> tuple[Late | int | None, int]:
+        """The address and stride of the tokens, in the form that the up GEMM reads."""
+        if self.plan.route.conversion is Conversion.NONE:
+            return self.own_rows(Role.TOKENS), row_stride(self.call.tokens.data)
+        # Converted ones lie in whichever buffer is not written while they are read.
+        presorted = self.plan.up.gemm.tile.presorted
+        return self.at.activations if presorted else self.at.results, self.token_bytes
