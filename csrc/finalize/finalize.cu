@@ -6,7 +6,7 @@
 
 struct FinalizeParams {
   const uint4* rows;  // [tokens * slots, chunks]
-  const int* row_of_slot;
+  const int* result_of_slot;
   const float* slot_weights;  // null means ones
   u8* out;
   i64 out_stride;  // bytes
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(128)
   int own_row = -1;
   float own_weight = 1;
   if (token < params.tokens && lane < params.slots) {
-    own_row = __ldcg(params.row_of_slot + token * params.slots + lane);
+    own_row = __ldcg(params.result_of_slot + token * params.slots + lane);
     if (params.slot_weights) own_weight = __ldcg(params.slot_weights + token * params.slots + lane);
   }
   if (own_row < 0) own_weight = 0;

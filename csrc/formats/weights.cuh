@@ -10,11 +10,10 @@ enum class Path {
   kDecoded,   // decoded to BF16 in registers
 };
 
-template <Path kHow, int kWeightBits, class Number = Bf16>
+template <Path kHow, int kWeightBits>
 struct WeightFormat {
   static constexpr Path kPath = kHow;
   static constexpr int kBits = kWeightBits;
-  using Activations = Number;  // what the up GEMM rounds its result to
 
   static constexpr bool kChannelScales = false;
   static constexpr float kCorrection = 1;  // what the epilogue still has to multiply by
@@ -23,7 +22,7 @@ struct WeightFormat {
 };
 
 struct Bf16Weights : WeightFormat<Path::kDirect, 16> {};
-struct Fp16Weights : WeightFormat<Path::kDirect, 16, Fp16> {};
+struct Fp16Weights : WeightFormat<Path::kDirect, 16> {};
 struct Fp8TensorWeights : WeightFormat<Path::kDirect, 8> {};
 struct Fp8BlockWeights : WeightFormat<Path::kPromoted, 8> {};
 struct Fp8ChannelWeights : WeightFormat<Path::kDirect, 8> {

@@ -37,7 +37,7 @@ struct SortParams {
   int* counts;            // [blocks, local_experts]: how many slots each block gave each expert
   int* placements;        // by slot
   float* slot_weights;    // null if there is only the choice to make
-  int* row_of_slot;       // the slot's own number, or -1 where it is empty
+  int* result_of_slot;    // the slot's own number, or -1 where it is empty
   int* token_of_row;
   int* slot_of_row;
   Tiling up, down;

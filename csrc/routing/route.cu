@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
     if (!sort.slot_weights) continue;
     const int expert = local_expert(sort, choice.id);
     sort.slot_weights[slot] = choice.weight;
-    sort.row_of_slot[slot] = expert == kEmptySlot ? kEmptySlot : sort.first_slot + slot;
+    sort.result_of_slot[slot] = expert == kEmptySlot ? kEmptySlot : sort.first_slot + slot;
     placements[slot] = place(counts, expert);
   }
   if (!sort.slot_weights) return;

@@ -182,9 +182,11 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     even = 65536 // (tile.threads * tile.resident) // 8 * 8
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0
-    # Gathering keeps the index of every twelfth token in a register, and so may block scales.
+    # Gathering keeps the index of every twelfth token in a register. The producer gets more for
+    # that, unless the consumers hold two sets of block scales or have few registers anyway.
     gathers = gemm.activation is not None and not tile.presorted
-    producer = 56 if gathers and (tile.tokens > 128 or (even >= 128 and tile.tokens == 64)) else 40
+    crowded = even < 128 or (gemm.format is Format.FP8_BLOCK and gemm.gated and tile.tokens > 64)
+    producer = 56 if gathers and not crowded else 40
     consumer = (even * (tile.warpgroups + 1) - producer) // tile.warpgroups // 8 * 8
     return min(consumer, 240), producer
 

@@ -131,7 +131,8 @@ struct Mainloop<Path::kDecoded, Format> {
       multiply_steps<N, kSteps>(tile, reader, 0, sums);
       ring.release(ring.stage());
     }
-    if (steps > 0) {  // the rest of the last stage has no scales
+    // A partial last stage. Its missing steps have no scales, so they must be skipped.
+    if (steps > 0) {
       ring.wait_until_full();
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) multiply_steps<N, 1>(tile, reader, step, sums);

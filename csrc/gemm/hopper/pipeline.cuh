@@ -48,6 +48,7 @@ class Ring {
 
   // The inverted parity lets the first lap pass.
   DEVICE void wait_until_empty() const { control_.empty[stage_].wait(lap_ ^ 1); }
+  // As in CUTLASS, no proxy fence follows: the barrier alone orders `cp.async` before wgmma.
   DEVICE void wait_until_full() const { full().wait(lap_); }
   DEVICE void release(int stage) const {
     if (lane_index() >= kCluster) return;

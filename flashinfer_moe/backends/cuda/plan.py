@@ -103,7 +103,7 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
         _plan_gemm(shape, tokens, up, output, is_up=True),
         requantize,
         _plan_gemm(shape, tokens, down, Output[shape.dtype.name], is_up=False),
-        # Decoding is not limited by memory.
+        # Decoded formats are limited by arithmetic.
         prefetches=2 * tokens * shape.slots >= shape.all_experts and shape.format not in DECODED,
     )
 

@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
 def weight_geometry(
     plan: GemmPlan, shape: Sequence[int], strides: Sequence[int], size: int
 ) -> Geometry:
-    """The dimensions that gemm/hopper/loaders.cuh expects, for elements of `size` bytes."""
+    """The dimensions that gemm/hopper/weight_loader.cuh expects, for elements of `size` bytes."""
     # Weights stored in blocks of columns count as that many narrow matrices.
     matrices, matrix_stride = math.prod(shape[:-2]), strides[-3] * size
     row_bytes, row_stride = shape[-1] * size, strides[-2] * size

@@ -113,7 +113,8 @@ def _wide(format: Format, is_up: bool, presorted: bool = False) -> tuple[Tile, .
     tokens = 160 if format is not Format.FP8_BLOCK else 96 if is_up else 112
     single = Tile(tokens, 2, 2, presorted=presorted)
     pair = replace(single, cluster=2)
-    if format is Format.FP8_BLOCK or (is_up and not presorted):
+    # Scales for blocks or for rows, and the gather, each take registers that 192 tokens need.
+    if format in (Format.FP8_BLOCK, Format.FP8_CHANNEL) or (is_up and not presorted):
         return single, pair
     widest = replace(pair, tokens=192)
     return (single, pair, widest) if is_up else (single, pair, widest, replace(widest, teams=2))

@@ -17,7 +17,7 @@ _ANY_BATCH = 1 << 22
 
 def specs_for_layer(shape: LayerShape, arch: str, max_tokens: int | None = None) -> list[JitSpec]:
     """Everything that any batch of up to `max_tokens` launches."""
-    specs = _specs(plans_for_layer(shape, max_tokens or _ANY_BATCH), arch)
+    specs = _specs(plans_for_layer(shape, _ANY_BATCH if max_tokens is None else max_tokens), arch)
     alone = plan_route(1, shape.all_experts).spec(arch)
     return list((specs | {alone.name: alone}).values())
 
@@ -32,6 +32,8 @@ def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
 
 def plans_for_layer(shape: LayerShape, max_tokens: int) -> list[Plan]:
     """One plan for each combination of kernels that batches of up to `max_tokens` get."""
+    if max_tokens == 0:
+        return []
     # Short steps, since a choice of pairs or single blocks comes and goes as tokens grow.
     counts = {round(max_tokens / 1.1**step) for step in range(round(math.log(max_tokens, 1.1)))}
     steps = itertools.pairwise([1, *sorted(counts | {max_tokens})])

@@ -26,7 +26,7 @@ class Offsets(NamedTuple):
     counts: int
     placements: int
     slot_weights: int
-    row_of_slot: int
+    result_of_slot: int
     token_of_row: int
     slot_of_row: int
     token_scales: int

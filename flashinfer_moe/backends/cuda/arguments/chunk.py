@@ -91,8 +91,8 @@ class Chunk:
         return self.own_rows(Role.OUT, self.plan.shape.slots)
 
     @property
-    def row_of_slot(self) -> Late | int:
-        return self.own_rows(Role.ROW_OF_SLOT) or self.at.row_of_slot
+    def result_of_slot(self) -> Late | int:
+        return self.own_rows(Role.ROW_OF_SLOT) or self.at.result_of_slot
 
     @property
     def token_bytes(self) -> int:

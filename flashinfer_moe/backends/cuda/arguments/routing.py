@@ -65,7 +65,7 @@ def finalize_argument(chunk: Chunk) -> Argument:
     assert isinstance(chunk.result, Tensor)
     return FINALIZE_PARAMS.pack(
         rows=chunk.results,
-        row_of_slot=chunk.row_of_slot,
+        result_of_slot=chunk.result_of_slot,
         slot_weights=None if chunk.call.scales_on_input else chunk.at.slot_weights,
         out=chunk.own_rows(Role.OUT),
         out_stride=row_stride(chunk.result),
@@ -112,7 +112,7 @@ def _sort(chunk: Chunk) -> Fields:
         "counts": at.counts,
         "placements": at.placements,
         "slot_weights": at.slot_weights,
-        "row_of_slot": chunk.row_of_slot,
+        "result_of_slot": chunk.result_of_slot,
         "token_of_row": at.token_of_row,
         "slot_of_row": at.slot_of_row,
         "up": _tiling(plan.up, at.up_tiles),
