@@ -3,7 +3,6 @@
 `python -m flashinfer_moe.aot` is the same program. See docs/deployment.md.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import typer
 from flashinfer_moe import jit
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import options
-from flashinfer_moe.cli.output import build_with_progress, explaining_errors
+from flashinfer_moe.cli.output import build_ahead_of_time, explaining_errors
 
 app = typer.Typer(
     add_completion=False,
@@ -37,9 +36,7 @@ def build_wheel(
     """Compile kernels into a wheel for machines with no compiler. Needs no GPU."""
     specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     out_dir.mkdir(parents=True, exist_ok=True)  # Fail now, not after the build.
-    # This is the command that the variable's error recommends, so it must work where that is set.
-    os.environ.pop("FLASHINFER_MOE_DISABLE_JIT", None)
-    build_with_progress(specs)
+    build_ahead_of_time(specs)
     wheel = jit.build_kernel_wheel(specs, out_dir)
     print(f"Packed {len(specs)} variants, {wheel.stat().st_size / 1e6:.2f} MB", file=sys.stderr)
     print(wheel)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flashinfer_moe.autotuner import autotune
 from flashinfer_moe.experts import Experts
@@ -20,6 +20,10 @@ from flashinfer_moe.model import (
 )
 from flashinfer_moe.ops import moe, route, routed_moe, warmup, workspace_size
 
+if TYPE_CHECKING:
+    from flashinfer_moe.layer import MoELayer
+    from flashinfer_moe.support import why_unsupported
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -29,6 +33,7 @@ __all__ = [
     "Format",
     "GateOrder",
     "Layout",
+    "MoELayer",
     "Routing",
     "Scoring",
     "Unfinalized",
@@ -38,6 +43,7 @@ __all__ = [
     "route",
     "routed_moe",
     "warmup",
+    "why_unsupported",
     "workspace_size",
 ]
 
@@ -72,6 +78,10 @@ _LAZY_MODULES = {
     ),
     "fp8_quantization": ("mxfp8_dequantize_host", "mxfp8_quantize"),
     "tllm_enums": ("ActivationType", "RoutingMethodType", "SfLayout", "is_gated_activation"),
+    "cute_dsl": (),
+    "dsv3_ops": (),
+    "jit": (),
+    "quantization": (),
 }
 _LAZY_NAMES = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 

@@ -9,12 +9,18 @@ from pathlib import Path
 
 from flashinfer_moe.autotuner import TuningWarning, file
 from flashinfer_moe.autotuner.winners import Winners, all_offered
-from flashinfer_moe.backends.cuda import LayerShape, refusal, specs_for_all_sizes, specs_for_layer
+from flashinfer_moe.backends.cuda import (
+    LayerShape,
+    arch_refusal,
+    refusal,
+    specs_for_all_sizes,
+    specs_for_layer,
+)
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan
 from flashinfer_moe.checkpoints import BUILTIN_MODELS, ModelDescription, describe_model
 from flashinfer_moe.jit import JitSpec, parse_arch, target_archs
 from flashinfer_moe.kernels.quantize import quantizer_specs
-from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div, round_up
+from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div
 from flashinfer_moe.model.call import TOKEN_FORMATS
 
 FALLBACK_ARCH = "sm_90a"
@@ -35,14 +41,14 @@ _FLASHINFER_LAYOUTS = {
     Format.FP8_BLOCK: [replace(_UP_FIRST, shuffle=16, k_blocked=True), _UP_FIRST],
     Format.MXFP8: _SWIZZLED,
     Format.NVFP4: _SWIZZLED,
-    Format.MXFP4: [*_SWIZZLED, _UP_FIRST],
+    Format.MXFP4: [*_SWIZZLED, _UP_FIRST, replace(_UP_FIRST, hopper_interleaved=True)],
     Format.MXINT4: [replace(_SHUFFLED, k_blocked=True, swizzled_scales=True)],
 }
 
 
 def select_specs(
     archs: Sequence[str] | None = None,
-    only: str | None = None,
+    only: str | Sequence[str] | None = None,
     model: str | None = None,
     format: str | None = None,
     tensor_parallel: int = 1,
@@ -54,7 +60,7 @@ def select_specs(
     With a `model` (a built-in name, a folder, a config file or a hub name) they are what its
     layers launch at any batch size. Without one they are the common set, whatever the sizes.
     `format` replaces the model's own, or narrows the common set. `tuning` adds a file's tactics.
-    `only` is a glob of those names; without a model, it may also be the whole name of any variant.
+    `only` is one or more globs of those names; without a model, any variant's whole name also does.
     """
     if tensor_parallel < 1 or (tensor_parallel > 1 and model is None):
         raise ValueError(f"tensor_parallel must be 1, or more with a model; got {tensor_parallel}")
@@ -69,7 +75,7 @@ def select_specs(
     tuned = _tuned_plans(tuning) if tuning else []
 
     specs: list[JitSpec] = []
-    targets = [parse_arch(arch) for arch in archs or target_archs() or [FALLBACK_ARCH]]
+    targets = [parse_arch(arch) for arch in archs] if archs else _default_archs()
     for arch in targets:
         for shape in shapes:
             if reason := refusal(shape, arch):
@@ -82,14 +88,16 @@ def select_specs(
         specs += [s for p in tuned if not refusal(p.shape, arch) for s in p.specs(arch).values()]
 
     by_name = {spec.name: spec for spec in specs}
-    names = [name for name in sorted(by_name) if only is None or fnmatchcase(name, only)]
-    if names:
-        return [by_name[name] for name in names]
-    if only and model is None:
-        named = (s for arch in targets for s in _specs_like(only, arch) if s.name == only)
-        if spec := next(named, None):
-            return [spec]
-    raise ValueError(f"only={only!r} matches no variant; names look like {max(by_name)}")
+    kept: dict[str, JitSpec] = {}
+    for glob in [only] if isinstance(only, str) else only or ["*"]:
+        matches = [spec for name, spec in by_name.items() if fnmatchcase(name, glob)]
+        if not matches and model is None:
+            named = (s for arch in targets for s in _specs_like(glob, arch) if s.name == glob)
+            matches = list(itertools.islice(named, 1))
+        if not matches:
+            raise ValueError(f"only={glob!r} matches no variant; names look like {max(by_name)}")
+        kept |= {spec.name: spec for spec in matches}
+    return [kept[name] for name in sorted(kept)]
 
 
 def kernel_format(name: str) -> Format:
@@ -100,13 +108,25 @@ def kernel_format(name: str) -> Format:
 
 
 def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
-    """The ranks' intermediate sizes. MXFP4 is split in whole blocks, so the last may get less."""
-    block = format.row_block if format is Format.MXFP4 and ranks > 1 else 1
-    shard = round_up(ceil_div(size, ranks), block)
-    last = size - shard * (ranks - 1)
-    if last <= 0 or (block == 1 and last != shard):
+    """The ranks' intermediate sizes, padded as `Experts.quantize` pads them."""
+    shard = format.padded(ceil_div(size, ranks))
+    # MXFP4 checkpoints are split in whole blocks, so the last rank may get less.
+    if format is Format.MXFP4 and (last := size - shard * (ranks - 1)) > 0:
+        return {shard, format.padded(last)}
+    if size % ranks:
         raise ValueError(f"tensor_parallel={ranks} cannot split an intermediate size of {size}")
-    return {shard, last}
+    return {shard}
+
+
+def _default_archs() -> list[str]:
+    """The environment may list architectures for other libraries, and a machine may mix GPUs."""
+    reasons = {arch: arch_refusal(arch) for arch in target_archs() or [FALLBACK_ARCH]}
+    if all(reasons.values()):
+        return list(reasons)  # to be refused like those that were asked for
+    for arch, reason in reasons.items():
+        if reason:
+            warnings.warn(f"skipped {arch}: {reason}", stacklevel=3)
+    return [arch for arch, reason in reasons.items() if not reason]
 
 
 def _tuned_plans(path: Path) -> list[Plan]:

@@ -78,8 +78,7 @@ class Experts(ExpertSet):
                 f"{format} needs a multiple of {format.row_block}"
             )
         first, second = self._input_scales(format, input_scales)
-        multiple = 32 if format.row_block else 16 if format.quantized else 1
-        padding = -self.intermediate_size % multiple
+        padding = format.padded(self.intermediate_size) - self.intermediate_size
         halves = 2 if self.activation.gated else 1
         b13, b2 = self._biases(Layout(), Layout())
         if b13 is not None:

@@ -105,7 +105,8 @@ class MoELayer(nn.Module):
 
     def warmup(self, max_tokens: int, dtype: torch.dtype | None = None) -> None:
         """Compile all that calls of up to `max_tokens` tokens need, as before a graph capture."""
-        ops.warmup(self.experts, self.routing, max_tokens, dtype)
+        routed = self.router.out_features
+        ops.warmup(self.experts, self.routing, max_tokens, dtype, num_experts=routed)
         if self.shared_expert is not None:
             ops.warmup(self.shared_expert, Routing(top_k=1), max_tokens, dtype)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from flashinfer_moe.autotuner import AutoTuner
 from flashinfer_moe.backends import Backend, backend_for
 from flashinfer_moe.model import (
+    MAX_EXPERTS,
     Call,
     Choices,
     ExpertSet,
@@ -69,6 +70,7 @@ def routed_moe(
     ids: Tensor,
     experts: ExpertSet,
     *,
+    num_experts: int | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
     finalize: bool = True,
@@ -78,8 +80,12 @@ def routed_moe(
     """`moe` for a choice already made: [T, k] `weights` (None means ones) and global `ids`.
 
     An id that is negative or not local is skipped. One that is repeated counts each time.
+    Under expert parallelism, `num_experts` of the whole layer lets the kernels suit the load.
     """
-    tokens, choice = Tokens(x), Choices(weights, ids)
+    if num_experts is not None:
+        checks.check_type("experts", experts, ExpertSet)
+        _check_num_experts(num_experts, experts)
+    tokens, choice = Tokens(x), Choices(weights, ids, num_experts=num_experts)
     options = (out, workspace, finalize, scales_on_input, batch_invariant)
     return execute(Call(tokens, experts, choice, x.dtype, *options))
 
@@ -90,17 +96,28 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 
 
 def warmup(
-    experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype | None = None
+    experts: ExpertSet,
+    routing: Routing,
+    max_tokens: int,
+    dtype: torch.dtype | None = None,
+    *,
+    num_experts: int | None = None,
 ) -> None:
     """Compiles and loads every kernel that batches of up to `max_tokens` launch, tuned or not.
 
     `dtype` is that of the tokens: by default that of the weights, or BF16 if they are quantised.
+    `num_experts` is the width of the logits. Under expert parallelism it must be given, unless
+    the routing's bias or an `expert_map` shows it.
     """
     _check_layer(experts, routing, max_tokens)
     if dtype is None:
         dtype = torch.bfloat16 if experts.format.quantized else experts.format.dtype
     check_token_format("dtype", plain_format(dtype), experts.format)
-    _backend(experts.device).warmup(experts, routing, max_tokens, dtype)
+    if num_experts is None:
+        num_experts = _visible_experts(experts, routing)
+    else:
+        _check_num_experts(num_experts, experts, routing.shared_experts)
+    _backend(experts.device).warmup(experts, routing.slots, num_experts, max_tokens, dtype)
 
 
 def workspace_size(experts: ExpertSet, routing: Routing, max_tokens: int) -> int:
@@ -152,6 +169,20 @@ def _check_layer(experts: ExpertSet, routing: Routing, max_tokens: int) -> None:
     checks.check_type("experts", experts, ExpertSet)
     checks.check_type("routing", routing, Routing)
     checks.check_range("max_tokens", max_tokens, 0)
+
+
+def _check_num_experts(num_experts: int, experts: ExpertSet, shared: int = 0) -> None:
+    least = max(experts.first_expert + experts.num_experts - shared, 1)
+    checks.check_range("num_experts", num_experts, least, MAX_EXPERTS)
+
+
+def _visible_experts(experts: ExpertSet, routing: Routing) -> int:
+    """The routed experts of the whole layer, as far as they show without its logits."""
+    if routing.bias is not None:
+        return routing.bias.numel()
+    last = experts.first_expert + experts.num_experts
+    ids = last if experts.expert_map is None else len(experts.expert_map)
+    return max(ids - routing.shared_experts, 1)
 
 
 def _is_traced(tensor: Tensor) -> bool:

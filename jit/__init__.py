@@ -1,8 +1,9 @@
 """Compiles device code to cubins on first use, caches them, and launches their kernels."""
 
+from . import core, env
 from .arch import parse_arch, target_archs
 from .build import Progress
-from .cache import cached_entries, clear_cache_dir
+from .cache import cached_entries, check_cache_writable, clear_cache_dir
 from .diagnostics import describe, performance_problems
 from .driver import check
 from .errors import (
@@ -39,8 +40,11 @@ __all__ = [
     "cache_dir",
     "cached_entries",
     "check",
+    "check_cache_writable",
     "clear_cache_dir",
+    "core",
     "describe",
+    "env",
     "gen_jit_spec",
     "jit_spec_registry",
     "parse_arch",

@@ -23,13 +23,18 @@ from .recipe import Recipe
 _BUILD_PREFIX = "flashinfer_moe-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_ADVICE = "Set FLASHINFER_MOE_CACHE_DIR to a writable folder, or install a kernel wheel."
 
 # Temporary folders that take the place of unwritable caches until this process ends.
 _stand_ins: dict[Path, Path] = {}
 
 
+def entries_folder(root: Path) -> Path:
+    return root / "cubins"
+
+
 def entry_path(root: Path, recipe: Recipe, compiler: str) -> Path:
-    return root / "cubins" / entry.file_name(recipe, compiler)
+    return entries_folder(root) / entry.file_name(recipe, compiler)
 
 
 def lock_path(root: Path, recipe: Recipe, compiler: str) -> Path:
@@ -48,7 +53,7 @@ def find(recipe: Recipe, compiler: str | None) -> Entry | None:
 
 def cached_entries() -> list[Path]:
     """The files in the cache that are our entries."""
-    paths = _children(settings.cache_dir() / "cubins")
+    paths = _children(entries_folder(settings.cache_dir()))
     return [path for path in paths if entry.FILE_NAME.fullmatch(path.name)]
 
 
@@ -61,23 +66,25 @@ def clear_cache_dir() -> int:
     return len(paths)
 
 
+def check_cache_writable() -> None:
+    """Make the cache folder if need be, and raise `JitError` if it cannot be written."""
+    with explaining_full_disk():
+        if problem := _why_unwritable(settings.cache_dir()):
+            raise JitError(f"{problem}. {_ADVICE}")
+
+
 def writable_root() -> Path:
     """The cache folder, made if need be; or a temporary one, if that cannot be written."""
     cache = settings.cache_dir()
-    try:
-        return _prepare(cache, private=settings.cache_is_private())
-    except OSError as error:
-        if error.errno in _DISK_FULL:
-            raise
-        problem = f"the kernel cache {cache} cannot be written ({error.strerror})"
-    advice = "Set FLASHINFER_MOE_CACHE_DIR to a writable folder, or install a kernel wheel."
+    if not (problem := _why_unwritable(cache)):
+        return cache
     if cache not in _stand_ins:
         try:
             _stand_ins[cache] = Path(tempfile.mkdtemp(prefix=_BUILD_PREFIX))
         except OSError as error:
-            raise JitError(f"{problem}, and nor can a temporary folder. {advice}") from error
+            raise JitError(f"{problem}, and nor can a temporary folder. {_ADVICE}") from error
         atexit.register(shutil.rmtree, _stand_ins[cache], ignore_errors=True)
-    warn_once(f"{problem}, so every process compiles its kernels anew. {advice}")
+    warn_once(f"{problem}, so every process compiles its kernels anew. {_ADVICE}")
     return _prepare(_stand_ins[cache], private=True)
 
 
@@ -104,9 +111,19 @@ def explaining_full_disk() -> Iterator[None]:
         ) from error
 
 
+def _why_unwritable(cache: Path) -> str | None:
+    try:
+        _prepare(cache, private=settings.cache_is_private())
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise
+        return f"the kernel cache {cache} cannot be written ({error.strerror})"
+    return None
+
+
 def _prepare(root: Path, private: bool) -> Path:
     root.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
-    for folder in (root / "cubins", root / "locks", root / "builds"):
+    for folder in (entries_folder(root), root / "locks", root / "builds"):
         folder.mkdir(exist_ok=True)
         if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))

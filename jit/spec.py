@@ -202,11 +202,14 @@ def distinct(specs: Iterable[JitSpec]) -> list[JitSpec]:
 
 
 def _how_to_build(missing: Sequence[JitSpec]) -> str:
-    first = missing[0]
-    others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+    names = list(dict.fromkeys(spec.name for spec in missing))
+    archs = " ".join(f"--arch {arch}" for arch in sorted({spec.arch for spec in missing}))
+    only = " ".join(f"--only {name}" for name in names)
     return (
-        f"{first.name}{others} is neither prebuilt nor cached, and FLASHINFER_MOE_DISABLE_JIT is "
-        f"set. Build it into a kernel wheel with\n"
-        f"    python -m flashinfer_moe.aot --arch {first.arch} --only {first.name} --out-dir dist\n"
-        "With --model NAME in place of --only, the wheel holds all that the model needs."
+        f"{', '.join(names)}: neither prebuilt nor cached, and FLASHINFER_MOE_DISABLE_JIT is set. "
+        "To add what is missing to the cache, run\n"
+        f"    python -m flashinfer_moe prebuild {archs} {only}\n"
+        "Other batch sizes may need more. A kernel wheel for all of a model's, which replaces any "
+        "that is installed, comes from\n"
+        f"    python -m flashinfer_moe.aot {archs} --model NAME --out-dir dist"
     )

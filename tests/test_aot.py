@@ -44,12 +44,20 @@ def test_script_packs_the_selection(tmp_path):
     assert variants_in(wheel) == [spec.name for spec in select_specs(["9.0a"], only=QUICK)]
 
 
-def test_command_in_the_error_builds_a_wheel_that_cures_it(tmp_path):
-    spec = select_specs(["9.0a"], only=QUICK)[0]
+def test_the_command_in_the_error_adds_every_missing_variant_to_the_cache(tmp_path):
+    specs = select_specs(["9.0a"], only=QUICK)
+    assert len(specs) > 1
     with pytest.raises(jit.MissingJITCacheError) as error:
-        spec.build()
-    (command,) = (line for line in str(error.value).splitlines() if "python -m" in line)
-    wheel = tmp_path / python(*shlex.split(command)[1:], cwd=tmp_path)
+        jit.build_jit_specs(specs)
+    (command,) = (line for line in str(error.value).splitlines() if " prebuild " in line)
+    python(*shlex.split(command)[1:], cwd=tmp_path)
+    assert all(spec.is_compiled for spec in specs)
+
+
+def test_an_installed_wheel_serves_with_no_cache(tmp_path):
+    spec = select_specs(["9.0a"], only=QUICK)[0]
+    options = ["--arch", "9.0a", "--only", spec.name, "--out-dir", "dist"]
+    wheel = tmp_path / python("-m", "flashinfer_moe.aot", *options, cwd=tmp_path)
     assert variants_in(wheel) == [spec.name]
 
     site, unused = tmp_path / "site", tmp_path / "unused"

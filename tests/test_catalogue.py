@@ -68,6 +68,19 @@ def test_flashinfer_layouts_are_added(config):
     assert shuffled | plain <= selected(model=str(config), flashinfer_layouts=True)
 
 
+def test_flashinfer_layouts_hold_the_sm90_interleave_of_mxfp4(config):
+    experts = random_experts("mxfp4", layout=fm.Layout("up_gate", hopper_interleaved=True))
+    names = selected(model=str(config), format="mxfp4", flashinfer_layouts=True)
+    assert launched(experts, 2) <= names
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_channel", "nvfp4", "mxfp4"])
+def test_shards_are_padded_as_quantize_pads_them(format):
+    padded = random_experts(format, intermediate=8).intermediate_size
+    assert shard_sizes(32, fm.Format(format), 4) == {padded}
+    assert selected(model="nemotron-3-nano", format=format, tensor_parallel=4)
+
+
 def test_tensor_parallelism_splits_the_intermediate_size(config):
     expected = launched(random_experts(intermediate=32), 2)
     assert selected(model=str(config), tensor_parallel=4) == expected
@@ -81,6 +94,13 @@ def test_mxfp4_is_split_in_whole_blocks():
 @pytest.mark.parametrize("model", BUILTIN_MODELS)
 def test_the_common_set_serves_every_built_in_model(model, common_set):
     assert selected(model=model) <= common_set
+
+
+def test_only_may_be_repeated_and_each_must_match():
+    globs = ["sort_*", "finalize_*", "finalize_*_bf16"]
+    assert selected(only=globs) == selected(only=globs[0]) | selected(only=globs[1])
+    with pytest.raises(ValueError, match="'nothing' matches no variant"):
+        selected(only=[*globs, "nothing"])
 
 
 def test_only_is_a_glob(common_set):
@@ -128,3 +148,11 @@ def test_a_bad_selection_is_refused(selection, message):
 def test_an_architecture_without_kernels_is_refused():
     with pytest.raises(ValueError, match="cannot build for sm_70"):
         select_specs(["7.0"])
+
+
+def test_such_an_architecture_is_skipped_unless_it_was_asked_for(monkeypatch):
+    monkeypatch.setenv("FLASHINFER_MOE_ARCH_LIST", "8.0 9.0a")
+    with pytest.warns(UserWarning, match="skipped sm_80"):
+        assert [spec.arch for spec in select_specs(only="sort_*")] == [ARCH]
+    with pytest.raises(ValueError, match="cannot build for sm_80"):
+        select_specs(["8.0", "9.0a"], only="sort_*")

@@ -35,3 +35,14 @@ def test_every_listed_name_resolves():
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no_such_name"):
         _ = fm.no_such_name
+
+
+def test_a_star_import_has_the_lazy_native_names():
+    assert {"MoELayer", "why_unsupported"} <= set(fm.__all__)
+
+
+def test_flashinfers_modules_resolve_after_a_plain_import():
+    code = """import flashinfer_moe as fm
+fm.jit.core.JitSpec, fm.jit.env.FLASHINFER_JIT_DIR, fm.quantization.fp4_quantize
+fm.dsv3_ops.fused_topk_deepseek, fm.cute_dsl.utils.get_mma_sf_shape"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(fm.__file__).parents[1], check=True)

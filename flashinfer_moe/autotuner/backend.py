@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from flashinfer_moe.backends.cuda import (
 )
 from flashinfer_moe.backends.cuda.device import Device, device_of
 from flashinfer_moe.jit import CompilerNotFoundError, JitSpec, MissingJITCacheError
-from flashinfer_moe.model import Call, ExpertSet, Routing, Unfinalized, checks
+from flashinfer_moe.model import Call, ExpertSet, Unfinalized, checks
 
 __all__ = ["route", "run", "specs_to_tune", "tune", "warmup", "workspace_size"]
 
@@ -38,15 +37,13 @@ def run(call: Call) -> Tensor | Unfinalized:
     return cuda.run(call, _chooser_at(tuner, tuner.revision, settings.round_up))
 
 
-def warmup(experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype) -> None:
-    card, shape = card_name(experts.device), LayerShape.of(experts, routing.slots, dtype)
-    tuned = [
-        plan
-        for tuned_card, plan in _winners(AutoTuner.get()).plans(max_tokens)
-        # How many experts the whole layer has shows only in a call.
-        if tuned_card == card and replace(plan.shape, routed_experts=shape.routed_experts) == shape
-    ]
-    cuda.warmup(experts, routing, max_tokens, dtype, tuned)
+def warmup(
+    experts: ExpertSet, slots: int, routed_experts: int, max_tokens: int, dtype: torch.dtype
+) -> None:
+    layer = card_name(experts.device), LayerShape.of(experts, slots, dtype, routed_experts)
+    plans = _winners(AutoTuner.get()).plans(max_tokens)
+    tuned = [plan for card, plan in plans if (card, plan.shape) == layer]
+    cuda.warmup(experts, slots, routed_experts, max_tokens, dtype, tuned)
 
 
 def tune(

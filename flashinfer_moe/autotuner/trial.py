@@ -90,7 +90,8 @@ class Trial:
     def _choice(self, like: Logits | Choices, tokens: int, routed: int) -> Logits | Choices:
         if isinstance(like, Choices):
             top = self._normal(tokens, max(routed, like.slots)).topk(like.slots)
-            return Choices(top.values.softmax(-1), top.indices.int() % routed)
+            weights, ids = top.values.softmax(-1), top.indices.int() % routed
+            return Choices(weights, ids, num_experts=like.num_experts)
         routing = like.routing
         if routing.bias is not None:  # it balances the real logits, and would skew these
             routing = replace(routing, bias=torch.zeros_like(routing.bias))

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from flashinfer_moe.model import Call, ExpertSet, Logits, Routing, Unfinalized
+from flashinfer_moe.model import Call, ExpertSet, Logits, Unfinalized
 
 _PACKAGES = {"cpu": "reference", "cuda": "cuda"}
 
@@ -24,7 +24,12 @@ class Backend(Protocol):
     def workspace_size(self, experts: ExpertSet, slots: int, tokens: int) -> int: ...
 
     def warmup(
-        self, experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype
+        self,
+        experts: ExpertSet,
+        slots: int,
+        routed_experts: int,
+        max_tokens: int,
+        dtype: torch.dtype,
     ) -> None: ...
 
 

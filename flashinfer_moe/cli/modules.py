@@ -5,7 +5,7 @@ import time
 from flashinfer_moe import jit
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import options
-from flashinfer_moe.cli.output import build_with_progress, print_json, print_table
+from flashinfer_moe.cli.output import build_ahead_of_time, print_json, print_table
 
 
 def prebuild(
@@ -20,8 +20,10 @@ def prebuild(
 ) -> None:
     """Fill the cache, so that no call waits for the compiler. Needs no GPU."""
     specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
+    if not all(spec.is_compiled for spec in specs):
+        jit.check_cache_writable()  # or the kernels would go to a temporary folder
     began = time.perf_counter()
-    compiled = build_with_progress(specs)
+    compiled = build_ahead_of_time(specs)
     seconds = time.perf_counter() - began
     if json:
         names = [spec.name for spec in specs]

@@ -19,7 +19,10 @@ Archs = Annotated[
         f"or else of the visible GPUs, or else {FALLBACK_ARCH}.",
     ),
 ]
-Only = Annotated[str | None, Option(metavar="GLOB", help="Only the variants whose names match.")]
+Only = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Only the variants whose names match; may be repeated."),
+]
 Model = Annotated[str, Option(metavar="NAME", help=_MODEL)]
 ModelOrCommonSet = Annotated[
     str | None, Option(metavar="NAME", help=f"{_MODEL} By default, the common set.")

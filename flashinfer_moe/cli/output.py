@@ -1,6 +1,7 @@
 """Results go to stdout, and progress to stderr."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -69,3 +70,9 @@ def build_with_progress(specs: Sequence[JitSpec]) -> int:
     with progress_bar("Compiling") as report:
         build_jit_specs(specs, progress=report)
     return missing
+
+
+def build_ahead_of_time(specs: Sequence[JitSpec]) -> int:
+    """For the commands that a disabled JIT recommends, which must work where it is disabled."""
+    os.environ.pop("FLASHINFER_MOE_DISABLE_JIT", None)
+    return build_with_progress(specs)

@@ -1,1 +1,5 @@
 """FlashInfer's import path `cute_dsl`."""
+
+from flashinfer_moe.cute_dsl import utils
+
+__all__ = ["utils"]

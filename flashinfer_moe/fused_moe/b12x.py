@@ -145,6 +145,11 @@ class _Layer:
         w2 = Gemm(w2.weights, view_mma_as_tiles("w2_weight_sf", w2.block_scale), w2_scale)
         storage = self.recipe.storage
         experts = _experts(storage, sizes, w1, w2, divisor, self.activation, self.expert_map)
+        # The experts have checked the scales that they hold, which leaves one.
+        if (unused := scales.input_global_scale) is not None:
+            checks.check_per_expert("input_global_scale", unused, sizes.experts, experts.device)
+        elif w1_scale is None:
+            checks.check_per_expert("w1_alpha", scales.w1_alpha, sizes.experts, experts.device)
         result = ops.execute(Call(tokens, experts, choice, self.output_dtype, out))
         assert isinstance(result, Tensor)
         return result

@@ -18,6 +18,7 @@ from flashinfer_moe.fused_moe.arguments import (
     with_argument_names,
 )
 from flashinfer_moe.fused_moe.enums import ActivationType
+from flashinfer_moe.fused_moe.memo import remembered_by_metadata
 from flashinfer_moe.fused_moe.tokens import block_scaled_tokens
 from flashinfer_moe.fused_moe.weights import Gemm, Sizes, Storage, down_weight, up_weight
 from flashinfer_moe.model import (
@@ -60,6 +61,17 @@ _SIZE_ARGUMENTS = "input, fc2_expert_weights and activation_type"
 class _Mode(NamedTuple):
     storage: Storage
     scales: tuple[str, ...] = ()  # what each entry of quant_scales is
+
+
+class _Parameters(NamedTuple):
+    """Of the activation."""
+
+    swiglu_alpha: Tensor | None
+    swiglu_beta: Tensor | None
+    swiglu_limit: Tensor | None
+    situ_beta: Tensor | None
+    situ_linear_beta: Tensor | None
+    clamped_relu2_limit: Tensor | float | None
 
 
 _ROWS = Layout(GateOrder.UP_GATE)
@@ -173,28 +185,25 @@ def cutlass_fused_moe(
     )
     storage, scales = _recognize(flag, fc1_expert_weights, quant_scales or ())
     tokens = _tokens(input, input_sf, swizzled_input_sf, storage.format)
-    kind = activation_kind(activation_type)
-    w13, w2 = _weights(fc1_expert_weights, fc2_expert_weights, storage, scales, tokens, kind.gated)
-    activation = _activation(
-        kind,
-        w2,
-        swiglu_alpha=swiglu_alpha,
-        swiglu_beta=swiglu_beta,
-        swiglu_limit=swiglu_limit,
-        situ_beta=situ_beta,
-        situ_linear_beta=situ_linear_beta,
-        clamped_relu2_limit=clamped_relu2_limit,
+    sizes, gemm1, gemm2 = _gemms(fc1_expert_weights, fc2_expert_weights, storage, scales, tokens)
+    parameters = _Parameters(
+        swiglu_alpha, swiglu_beta, swiglu_limit, situ_beta, situ_linear_beta, clamped_relu2_limit
     )
-    experts = ExpertSet(
-        w13,
-        w2,
-        activation,
-        b13=fc1_expert_biases,
-        b2=fc2_expert_biases if tp_rank == 0 else None,  # the caller sums the ranks
-        first_expert=ep_rank * w2.num_experts,
-        folded=FoldedScales(scales["g2"]) if "g2" in scales else None,
+    experts = _experts(
+        storage,
+        sizes,
+        gemm1,
+        gemm2,
+        scales.get("g2"),
+        fc1_expert_biases,
+        fc2_expert_biases if tp_rank == 0 else None,  # the caller sums the ranks
+        activation_type,
+        parameters,
+        ep_rank,
     )
-    choice = Choices(token_final_scales, token_selected_experts)
+    choice = Choices(
+        token_final_scales, token_selected_experts, num_experts=ep_size * sizes.experts
+    )
     dependent = enable_pdl is not False
     result = ops.execute(
         Call(
@@ -262,14 +271,10 @@ def _tokens(x: Tensor, input_sf: Tensor | None, swizzled: bool, format: Format) 
     return block_scaled_tokens(x, input_sf, swizzled=swizzled)
 
 
-def _weights(
-    fc1: Tensor,
-    fc2: Tensor,
-    storage: Storage,
-    scales: dict[str, Tensor],
-    tokens: Tokens,
-    gated: bool,
-) -> tuple[Weight, Weight]:
+def _gemms(
+    fc1: Tensor, fc2: Tensor, storage: Storage, scales: dict[str, Tensor], tokens: Tokens
+) -> tuple[Sizes, Gemm, Gemm]:
+    """The views and products that have to be made anew for every call."""
     checks.check_tensor("fc2_expert_weights", fc2, (fc1.dtype,))
     fc1, fc2 = _elements("fc1_expert_weights", fc1), _elements("fc2_expert_weights", fc2)
     sizes = Sizes(
@@ -285,8 +290,28 @@ def _weights(
                 f"{name} of quant_scales", scales[name], sizes.experts, fc1.device
             )
         a1 = scales["a1"].flatten() * scales["g1"].flatten()
-    w13 = up_weight(Gemm(fc1, sf1, a1), storage, sizes, gated)
-    return w13, down_weight(Gemm(fc2, sf2, scales.get("a2")), storage, sizes, w13)
+    return sizes, Gemm(fc1, sf1, a1), Gemm(fc2, sf2, scales.get("a2"))
+
+
+@remembered_by_metadata
+def _experts(
+    storage: Storage,
+    sizes: Sizes,
+    gemm1: Gemm,
+    gemm2: Gemm,
+    g2: Tensor | None,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    activation_type: int,
+    parameters: _Parameters,
+    ep_rank: int,
+) -> ExpertSet:
+    kind = activation_kind(activation_type)
+    w13 = up_weight(gemm1, storage, sizes, kind.gated)
+    w2 = down_weight(gemm2, storage, sizes, w13)
+    activation = _activation(kind, w2, parameters)
+    folded = None if g2 is None else FoldedScales(g2)
+    return ExpertSet(w13, w2, activation, b13, b2, ep_rank * sizes.experts, folded=folded)
 
 
 def _elements(name: str, weights: Tensor) -> Tensor:
@@ -305,12 +330,13 @@ def _plain_scales(name: str, scales: dict[str, Tensor], weights: Tensor) -> Tens
     return scale_bytes(f"{name} of quant_scales", scales[name], (experts, rows, blocks))
 
 
-def _activation(kind: ActivationKind, w2: Weight, **arguments: Tensor | float | None) -> Activation:
+def _activation(kind: ActivationKind, w2: Weight, parameters: _Parameters) -> Activation:
     sources = dict(
         zip(("alpha", "beta", "limit"), _OTHER_ARGUMENTS.get(kind, _SWIGLU_ARGUMENTS), strict=True)
     )
     accepted = [sources[parameter] for parameter in kind.parameters]
-    given = {name: value for name, value in arguments.items() if value is not None}
+    arguments = zip(_Parameters._fields, parameters, strict=True)
+    given = {name: value for name, value in arguments if value is not None}
     for name, value in given.items():
         if name not in accepted:
             takes = ", ".join(accepted) or "no parameters"

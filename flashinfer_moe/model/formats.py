@@ -49,6 +49,10 @@ class Format(StringEnum):
         """Values of a row under one narrow scale; 0 for formats with FP32 scales or none."""
         return _ROW_BLOCKS.get(self, 0)
 
+    def padded(self, intermediate: int) -> int:
+        """The intermediate size that quantising to this format leaves."""
+        return round_up(intermediate, 32 if self.row_block else 16 if self.quantized else 1)
+
 
 _DTYPES = {
     "bf16": torch.bfloat16,

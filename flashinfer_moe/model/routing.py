@@ -160,12 +160,14 @@ class Logits:
 class Choices:
     """A choice already made: [T, k] global ids, and their weights (None means ones).
 
-    If `packed`, each int32 holds `id << 16 | bits of the BF16 weight`.
+    If `packed`, each int32 holds `id << 16 | bits of the BF16 weight`. `num_experts` counts those
+    that the ids were chosen among. It tells a plan what load to expect, and changes no result.
     """
 
     weights: Tensor | None
     ids: Tensor
     packed: bool = False
+    num_experts: int | None = None
 
     def __post_init__(self) -> None:
         ids = self.ids

@@ -140,7 +140,7 @@ def test_a_trial_routes_each_call_anew_over_all_ranks_and_cools_small_weights(gp
 def test_a_trial_of_quantised_tokens_is_the_same_layer(gpu, weights, tokens, scales):
     format = fm.Format(tokens)
     x = Tokens(torch.zeros(1, 256 // format.packing, dtype=format.dtype), format, scales)
-    choice = Choices(*random_choices(1))
+    choice = Choices(*random_choices(1), num_experts=32)
     call = Call(x, random_experts(weights), choice, torch.bfloat16, finalize=False)
     stand_in = Trial(call, 40).calls[-1]
     assert cuda.shape_of(stand_in) == cuda.shape_of(call)

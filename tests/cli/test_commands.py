@@ -61,6 +61,13 @@ def test_prebuild_status_and_clear(cli, cache):
     assert (cubin.exists(), foreign.exists()) == (False, True)
 
 
+def test_prebuild_fails_before_building_if_the_cache_cannot_be_written(cli, cache):
+    cache.touch()
+    output = cli("prebuild", *MODEL, "--only", "finalize*", status=1)
+    [line] = output.err.splitlines()
+    assert (output.out, f"{cache} cannot be written" in line) == ("", True)
+
+
 def test_reports_need_no_compiler_and_write_nothing(cli, cache, monkeypatch):
     monkeypatch.setenv("FLASHINFER_MOE_COMPILER", "absent")
     monkeypatch.setenv("HF_TOKEN", "not-for-a-bug-report")

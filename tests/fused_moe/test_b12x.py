@@ -132,7 +132,7 @@ def test_translation_only_takes_views(monkeypatch):
 def test_a_wrong_dtype_in_any_tensor_is_named():
     tensors = nvfp4_tensors(Problem("nvfp4"))
     tensors["output"] = torch.empty(13, 256, dtype=torch.bfloat16)
-    for name in tensors.keys() - {"input_global_scale"}:
+    for name in tensors:
         with pytest.raises(ValueError, match=f"^{name} has dtype"):
             run(tensors | {name: tensors[name].double()})
 
@@ -141,6 +141,8 @@ def test_a_wrong_dtype_in_any_tensor_is_named():
     ("changes", "message"),
     [
         ({"fc2_input_scale": None}, "fc2_input_scale is missing"),
+        ({"input_global_scale": torch.ones(3)}, "input_global_scale has shape"),
+        ({"input_global_scale": None, "w1_alpha": torch.ones(3)}, "w1_alpha has shape"),
         ({"activation": "gelu"}, "activation is 'gelu'; expected one of 'silu'"),
         ({"activation": "relu2"}, "w1_weight has shape.*activation"),
         ({"quant_mode": "int4"}, "quant_mode is 'int4'"),

@@ -5,6 +5,7 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe import cutlass_fused_moe, fused_moe
+from flashinfer_moe.model import ExpertSet
 from tests.support.flashinfer import ACTIVATION_TYPES, PLAIN, Problem, around, on
 
 # The formats of the weights and of the tokens.
@@ -101,6 +102,14 @@ def test_every_activation(activation):
     problem = Problem("nvfp4", "bf16", activation, parameters)
     check(problem)
     check(problem, activation_type=fm.ActivationType(ACTIVATION_TYPES[activation]))
+
+
+@pytest.mark.parametrize("mode", MODES, ids="-".join)
+def test_a_layer_like_an_earlier_one_skips_the_checks_and_uses_its_own_tensors(mode, monkeypatch):
+    first, second = (Problem(*mode, parameters={"limit": 1.2}, biased=True) for _ in "12")
+    check(first)
+    monkeypatch.setattr(ExpertSet, "__post_init__", lambda _: pytest.fail("checked again"))
+    check(second)
 
 
 def test_situ_has_its_own_defaults():

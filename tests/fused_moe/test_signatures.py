@@ -124,6 +124,11 @@ SIGNATURES = {
     "cute_dsl.utils:convert_sf_to_mma_layout": f"sf, {MMA}",
     "cute_dsl.utils:convert_sf_from_mma_layout": f"sf_6d, {MMA}",
     "cute_dsl.utils:get_mma_sf_shape": MMA,
+    "jit.core:gen_jit_spec": """name, sources, extra_cflags=None, extra_cuda_cflags=None,
+        extra_ldflags=None, extra_include_paths=None, needs_device_linking=False, *, arch,
+        use_fast_math=False""",
+    "jit.core:build_jit_specs": "specs, verbose=False, skip_prebuilt=True, *, progress=None",
+    "jit.core:clear_cache_dir": "",
 }
 
 ENUMS = {
@@ -162,11 +167,13 @@ TOP_LEVEL = [
     "tllm_enums:SfLayout",
     "tllm_enums:is_gated_activation",
 ]
+JIT_OBJECTS = "JitSpec JitSpecRegistry JitSpecStatus MissingJITCacheError jit_spec_registry"
 OTHER_IMPORT_PATHS = {
     "": TOP_LEVEL,
     "fused_moe": MOE_ENUMS,
     "fused_moe.core": CORE + MOE_ENUMS,
     "quantization": QUANTIZATION,
+    "jit": starting("jit.core") + [f"jit.core:{name}" for name in JIT_OBJECTS.split()],
     "dsv3_ops": ["fused_moe:fused_topk_deepseek"],
 }
 
@@ -195,6 +202,14 @@ def test_enum_values(name):
     enum = find(f"tllm_enums:{name}")
     assert issubclass(enum, IntEnum)
     assert {item.value: item.name for item in enum} == dict(enumerate(ENUMS[name].split()))
+
+
+def test_the_folders_of_jit_env_follow_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("FLASHINFER_MOE_CACHE_DIR", str(tmp_path))
+    folders = [find(f"jit.env:FLASHINFER_{name}_DIR") for name in ("CACHE", "WORKSPACE", "JIT")]
+    assert folders == [tmp_path, tmp_path, tmp_path / "cubins"]
+    with pytest.raises(AttributeError, match="FLASHINFER_GEN_SRC_DIR"):
+        find("jit.env:FLASHINFER_GEN_SRC_DIR")
 
 
 def test_gated_activations():

@@ -184,6 +184,6 @@ except jit.MissingJITCacheError as error:
 """
     name, message = sandbox.run(code, DISABLE_JIT=1).value
     assert name == "fill"
-    assert "python -m flashinfer_moe.aot --arch sm_90a --only fill --out-dir" in message
+    assert "python -m flashinfer_moe prebuild --arch sm_90a --only fill\n" in message
     assert not sandbox.cache.exists()
     assert sandbox.run(DISABLE_JIT=0).value == sandbox.run(DISABLE_JIT=1).value

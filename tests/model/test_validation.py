@@ -180,6 +180,8 @@ CALLS = {
     "workspace has shape [4, 64, 16]; expected [bytes]": lambda: moe(workspace=FP4),
     "workspace is on meta": lambda: moe(workspace=FP4.flatten().to("meta")),
     "max_tokens is -1; expected at least 0": lambda: fm.workspace_size(EXPERTS, ROUTING, -1),
+    "num_experts is 3; expected 4 to 1024": lambda: fm.warmup(EXPERTS, ROUTING, 8, num_experts=3),
+    "num_experts is 2; expected 4 to": lambda: fm.routed_moe(X, None, IDS, EXPERTS, num_experts=2),
     "dtype is fp16; bf16 weights take": lambda: fm.warmup(EXPERTS, ROUTING, 8, torch.float16),
     "output dtype is torch.float16; bf16": lambda: call(Tokens(X), EXPERTS, torch.float16),
     "scales were given for x, but bf16": lambda: Tokens(X, scale=zeros(3)),

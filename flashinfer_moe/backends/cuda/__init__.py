@@ -10,13 +10,14 @@ from flashinfer_moe.backends.cuda.run import (
     warmup,
     workspace_size,
 )
-from flashinfer_moe.backends.cuda.shape import LayerShape, refusal
+from flashinfer_moe.backends.cuda.shape import LayerShape, arch_refusal, refusal
 from flashinfer_moe.backends.cuda.variants import specs_for_all_sizes, specs_for_layer
 
 __all__ = [
     "Chooser",
     "LayerShape",
     "Tactics",
+    "arch_refusal",
     "check_runs",
     "refusal",
     "route",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,9 +20,8 @@ from flashinfer_moe.backends.cuda.shape import LayerShape, arch_refusal, refusal
 from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.backends.cuda.variants import plans_for_layer, specs_for_layer
 from flashinfer_moe.jit import Kernel
-from flashinfer_moe.kernels import routing as kernels
 from flashinfer_moe.kernels.params import Argument
-from flashinfer_moe.model import Call, ExpertSet, Logits, Routing, Unfinalized, round_up
+from flashinfer_moe.model import Call, ExpertSet, Logits, Unfinalized, round_up
 
 _MOST_SCRATCH_ADDRESSES = 16
 
@@ -118,29 +117,25 @@ def workspace_size(experts: ExpertSet, slots: int, tokens: int) -> int:
 
 def warmup(
     experts: ExpertSet,
-    routing: Routing,
+    slots: int,
+    routed_experts: int,
     max_tokens: int,
     dtype: torch.dtype,
-    tuned: Iterable[Plan] = (),
+    tuned: Sequence[Plan] = (),
 ) -> None:
-    device = device_of(experts.device)
-    shapes = _shapes_to_warm(experts, routing, dtype)
-    check_runs(shapes[0], device.arch)
-    tuned = list(tuned)
-    specs = [spec for shape in shapes for spec in specs_for_layer(shape, device.arch, max_tokens)]
+    device, shape = device_of(experts.device), LayerShape.of(experts, slots, dtype, routed_experts)
+    check_runs(shape, device.arch)
+    specs = specs_for_layer(shape, device.arch, max_tokens)
     specs += [spec for plan in tuned for spec in plan.specs(device.arch).values()]
     loading.build_missing(specs, device)
-    for shape in shapes:
-        _load_route(plan_route(1, shape.all_experts), device)
-        for plan in plans_for_layer(shape, max_tokens):
-            loading.load_plan(plan, device)
-    for plan in tuned:
+    _load_route(plan_route(1, routed_experts), device)
+    for plan in (*plans_for_layer(shape, max_tokens), *tuned):
         loading.load_plan(plan, device)
 
 
 def shape_of(call: Call) -> LayerShape:
     choice, format = call.choice, call.tokens.format
-    routed = choice.logits.shape[1] if isinstance(choice, Logits) else None
+    routed = choice.logits.shape[1] if isinstance(choice, Logits) else choice.num_experts
     quantized = format if format.quantized else None
     return LayerShape.of(call.experts, choice.slots, call.out_dtype, routed, quantized)
 
@@ -148,18 +143,6 @@ def shape_of(call: Call) -> LayerShape:
 def check_runs(shape: LayerShape, arch: str) -> None:
     if reason := refusal(shape, arch):
         raise ValueError(reason)
-
-
-def _shapes_to_warm(experts: ExpertSet, routing: Routing, dtype: torch.dtype) -> list[LayerShape]:
-    """These experts may be a part of a larger layer, whose size shows only in a bias or a map."""
-    least = experts.first_expert + experts.num_experts - routing.shared_experts
-    if routing.bias is not None:
-        sizes = [routing.bias.shape[0]]
-    elif experts.expert_map is not None:
-        sizes = [experts.expert_map.shape[0] - routing.shared_experts]
-    else:
-        sizes = [max(least, 1), *(size for size in kernels.EXPERT_BUCKETS if size > least)]
-    return [LayerShape.of(experts, routing.slots, dtype, size) for size in (None, *sizes)]
 
 
 def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:

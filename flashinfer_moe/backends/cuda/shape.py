@@ -71,7 +71,7 @@ class LayerShape:
 def arch_refusal(arch: str) -> str | None:
     if arch in ARCHS:
         return None
-    return f"the GPU is {arch}; there are kernels for {', '.join(ARCHS)} (Hopper) only"
+    return f"the architecture is {arch}; there are kernels for {', '.join(ARCHS)} (Hopper) only"
 
 
 def refusal(shape: LayerShape, arch: str) -> str | None:

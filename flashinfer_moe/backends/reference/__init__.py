@@ -10,7 +10,7 @@ import torch
 
 from flashinfer_moe.backends.reference.layer import run
 from flashinfer_moe.backends.reference.routing import route
-from flashinfer_moe.model import ExpertSet, Routing
+from flashinfer_moe.model import ExpertSet
 
 __all__ = ["route", "run", "warmup", "workspace_size"]
 
@@ -20,5 +20,7 @@ def workspace_size(experts: ExpertSet, slots: int, tokens: int) -> int:
     return 0
 
 
-def warmup(experts: ExpertSet, routing: Routing, max_tokens: int, dtype: torch.dtype) -> None:
+def warmup(
+    experts: ExpertSet, slots: int, routed_experts: int, max_tokens: int, dtype: torch.dtype
+) -> None:
     """This backend has nothing to compile."""

@@ -134,16 +134,16 @@ class Layer:
         # The router would record the shared slots too, for which the caller has no columns.
         weights, ids = ops.execute_route(Logits(logits, rule))
         self._record(ids, replay_out)
-        return Choices(weights, ids)
+        return Choices(weights, ids, num_experts=self.num_experts)
 
     def routed(self, topk_ids: TopkIds, method: int, replay_out: Tensor | None = None) -> Choices:
         """The choice that the caller has made. Its weights are final, whatever the method."""
         member(RoutingMethodType, "routing_method_type", method)
         if isinstance(topk_ids, (tuple, list)) and len(topk_ids) == 2:
             checks.check_type("topk_ids[1]", topk_ids[1], Tensor)
-            choice = Choices(topk_ids[1], topk_ids[0])
+            choice = Choices(topk_ids[1], topk_ids[0], num_experts=self.num_experts)
         else:
-            choice = Choices(None, topk_ids, packed=True)
+            choice = Choices(None, topk_ids, packed=True, num_experts=self.num_experts)
         if choice.slots != self.top_k:
             raise checks.shape_error("topk_ids", choice.ids, f"[tokens, top_k = {self.top_k}]")
         if replay_out is not None:
@@ -210,7 +210,7 @@ class Layer:
         else:
             weights = F.pad(weights, (0, count), value=1.0)
         ids = torch.cat((ids, shared.expand(ids.shape[0], count)), dim=1)
-        return Choices(weights, ids, choice.packed)
+        return Choices(weights, ids, choice.packed, self.num_experts)
 
 
 @remembered_by_metadata

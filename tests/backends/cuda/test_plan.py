@@ -54,6 +54,10 @@ def test_warm_up_and_wheels_hold_what_any_batch_launches(shape, tokens):
     assert launched <= {spec.name for spec in specs_for_all_sizes(shape, ARCH)}
 
 
+def test_no_tokens_need_no_gemm():
+    assert [spec.name for spec in specs_for_layer(layer_shape(), ARCH, 0)] == ["route_sm90a_e128"]
+
+
 @pytest.mark.parametrize(
     ("shape", "conversion", "output", "requantize"),
     [
@@ -81,7 +85,7 @@ def test_where_activations_are_converted(shape, conversion, output, requantize):
 @pytest.mark.parametrize(
     ("shape", "arch", "reason"),
     [
-        (layer_shape(), "sm_80", "the GPU is sm_80"),
+        (layer_shape(), "sm_80", "the architecture is sm_80"),
         (layer_shape("fp32"), ARCH, "fp32"),
         (layer_shape(sizes=(2048, 228, 8, 2)), ARCH, "intermediate size is 228.*multiple of 8"),
         (layer_shape("fp8_block", sizes=(2056, 256, 8, 2)), ARCH, "hidden size is 2056.*of 16"),

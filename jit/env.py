@@ -1,0 +1,19 @@
+"""FlashInfer's import path `jit.env`. Its folders follow the variables as they are when read."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from .cache import entries_folder
+from .settings import cache_dir
+
+_FOLDERS: dict[str, Callable[[], Path]] = {
+    "FLASHINFER_CACHE_DIR": cache_dir,
+    "FLASHINFER_WORKSPACE_DIR": cache_dir,
+    "FLASHINFER_JIT_DIR": lambda: entries_folder(cache_dir()),
+}
+
+
+def __getattr__(name: str) -> Path:
+    if name not in _FOLDERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _FOLDERS[name]()
