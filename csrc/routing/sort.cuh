@@ -49,6 +49,7 @@ DEVICE Totals running_sum(Totals sum) {
 }
 
 DEVICE int tile_count(const Tiling& tiling, int rows) {
+  if (rows <= tiling.tokens) return rows ? tiling.cluster : 0;  // spares few tokens two divisions
   return round_up(ceil_div(rows, tiling.tokens), tiling.cluster);
 }
 

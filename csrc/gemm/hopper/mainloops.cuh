@@ -124,18 +124,21 @@ struct Mainloop<Path::kDecoded, Format> {
   static DEVICE void run(const TileContext& tile, float (&sums)[kBoxes][N / 2]) {
     Ring& ring = tile.ring;
     const FragmentReader<Format> reader(tile.params, tile.work, tile.consumer);
+    // Hidden from the compiler, which would otherwise spend three instructions on each use.
+    const u64 first_tokens = __shfl_sync(kAllLanes, matrix_descriptor(ring.first_tokens()), 0);
     int steps = tile.params.input_bytes / 128;
 #pragma unroll 1
     for (; steps >= kSteps; steps -= kSteps, ring.advance()) {
       ring.wait_until_full();
-      multiply_steps<N, kSteps>(tile, reader, 0, sums);
+      multiply_steps<N, kSteps>(ring, reader, first_tokens, 0, sums);
       ring.release(ring.stage());
     }
     // A partial last stage. Its missing steps have no scales, so they must be skipped.
     if (steps > 0) {
       ring.wait_until_full();
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) multiply_steps<N, 1>(tile, reader, step, sums);
+      for (int step = 0; step < steps; ++step)
+        multiply_steps<N, 1>(ring, reader, first_tokens, step, sums);
       ring.release(ring.stage());
       ring.advance();
     }
@@ -143,22 +146,23 @@ struct Mainloop<Path::kDecoded, Format> {
   }
 
   template <int N, int kCount>
-  static DEVICE void multiply_steps(const TileContext& tile, const FragmentReader<Format>& reader,
-                                    int first, float (&sums)[kBoxes][N / 2]) {
-    auto next = reader.read(tile.ring, first, 0);
+  static DEVICE void multiply_steps(const Ring& ring, const FragmentReader<Format>& reader,
+                                    u64 first_tokens, int first, float (&sums)[kBoxes][N / 2]) {
+    const u64 tokens = first_tokens + (ring.stage() * kSteps + first) * kNextStep;
+    auto next = reader.read(ring, first, 0);
 #pragma unroll
     for (int batch = 0; batch < kCount * kBoxes; ++batch) {
       const auto stored = next;
       if (batch + 1 < kCount * kBoxes) {
-        next = reader.read(tile.ring, first + (batch + 1) / kBoxes, (batch + 1) % kBoxes);
+        next = reader.read(ring, first + (batch + 1) / kBoxes, (batch + 1) % kBoxes);
       }
       Fragments fragments = reader.decode(stored);
       pin(fragments.operands);
-      const u64 tokens = tile.tokens() + (first + batch / kBoxes) * kNextStep;
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        wgmma<N>(sums[batch % kBoxes], fragments.operands[k], tokens + k * kNextMma, true);
+        wgmma<N>(sums[batch % kBoxes], fragments.operands[k],
+                 tokens + batch / kBoxes * kNextStep + k * kNextMma, true);
       }
       wgmma_commit();
       wgmma_wait<1>();

@@ -42,6 +42,7 @@ class Ring {
   DEVICE int stage() const { return stage_; }
   DEVICE u8* weights() const { return stages_.weights[stage_]; }
   DEVICE u32 tokens(int step) const { return shared_address(stages_.tokens[stage_][step]); }
+  DEVICE u32 first_tokens() const { return shared_address(stages_.tokens); }
   DEVICE const u8* scale_bytes() const { return control_.scales[stage_]; }
   DEVICE u32 scales() const { return shared_address(scale_bytes()); }
   DEVICE MemoryBarrier& full() const { return control_.full[stage_]; }
