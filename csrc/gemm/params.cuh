@@ -57,9 +57,10 @@ struct GemmParams {
   int scale_columns;  // block scales in one row of weights
   // Gated: feature 8a + b of half h is stored in row a * group_step + b * row_step + h * half_step.
   int group_step, row_step, half_step;
-  int column_blocks;   // 128-byte blocks that the weights' columns are stored in; 1 if unblocked
-  int band;            // token tiles that go through the weights together
-  int likely_experts;  // so many of the first experts are worth prefetching
+  int column_blocks;  // 128-byte blocks that the weights' columns are stored in; 1 if unblocked
+  int band;           // token tiles that go through the weights together
+  int experts;
+  int prefetch_bytes;  // of weights, by each multiprocessor
   int raw_units;
   Dtype bias_dtype;
 };

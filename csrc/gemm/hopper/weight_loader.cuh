@@ -27,10 +27,10 @@ struct WeightBox {
 // Memory would idle while tokens are routed. If most experts will be chosen, the block can guess
 // its first work, and bring the first stages of that into L2.
 DEVICE void prefetch_weights(const GemmParams& params) {
-  constexpr int kBytes = (96 << 10) / Config::kResidentBlocks;
+  constexpr int kStageBytes = Config::kResidentBlocks * kPartRows * kStageWeightBytes;
   const int parts = ceil_div(params.features, kPartFeatures), expert = blockIdx.x / parts;
-  const int stages = min(stage_count(params), kBytes / (kPartRows * kStageWeightBytes));
-  if (expert >= params.likely_experts || !elect_one_lane()) return;
+  const int stages = min(stage_count(params), params.prefetch_bytes / kStageBytes);
+  if (expert >= params.experts || !elect_one_lane()) return;
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
     params.weights.prefetch_box(

@@ -78,7 +78,7 @@ class Plan:
     up: GemmPlan
     requantize: Conversion
     down: GemmPlan
-    prefetches: bool  # the up GEMM guesses its first weights while tokens are routed
+    prefetch_bytes: int  # of the up weights, by each multiprocessor, while tokens are routed
 
     def specs(self, arch: str) -> dict[str, JitSpec]:
         """In the order of their launches."""
@@ -103,8 +103,7 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
         _plan_gemm(shape, tokens, up, output, is_up=True),
         requantize,
         _plan_gemm(shape, tokens, down, Output[shape.dtype.name], is_up=False),
-        # Decoded formats are limited by arithmetic.
-        prefetches=2 * tokens * shape.slots >= shape.all_experts and shape.format not in DECODED,
+        _prefetch_bytes(shape, tokens),
     )
 
 
@@ -139,6 +138,15 @@ def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePl
         conversion=conversion,
         conversion_blocks=ceil_div(32 * warps, threads),
     )
+
+
+def _prefetch_bytes(shape: LayerShape, tokens: int) -> int:
+    """What memory delivers while so many tokens are routed, as long as L2 can keep it."""
+    guessable = 2 * tokens * shape.slots >= shape.all_experts
+    if not guessable or shape.format in DECODED:  # decoding is limited by arithmetic
+        return 0
+    kibibytes = min(48 + tokens // 2, 256) if tokens <= 1024 else 96  # tokens need L2 as well
+    return kibibytes << 10
 
 
 def _token_conversion(shape: LayerShape) -> Conversion:

@@ -51,7 +51,8 @@ def up_argument(chunk: Chunk) -> Argument:
         input_scale_block_stride=scale_strides[1],
         output_scale_stride=chunk.slots,
         input_bytes=chunk.token_bytes,
-        likely_experts=plan.shape.experts if plan.prefetches else 0,
+        experts=plan.shape.experts,
+        prefetch_bytes=plan.prefetch_bytes,
     )
 
 
