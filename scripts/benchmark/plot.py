@@ -8,16 +8,16 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from scripts.benchmark.standings import OURS
+from scripts.benchmark.standings import OURS, best_peer
 
 
 def speedups(report: dict[str, Any]) -> dict[str, dict[int, float]]:
     """By case, then by token count."""
     cases: dict[str, dict[int, float]] = {}
     for row in report["rows"]:
-        times = {name: result["us"] for name, result in row["results"].items()}
-        if (ours := times.pop(OURS, None)) and times:
-            cases.setdefault(row["case"], {})[row["tokens"]] = min(times.values()) / ours
+        if (ours := row["results"].get(OURS)) and (best := best_peer(row)):
+            _, peer_us = best
+            cases.setdefault(row["case"], {})[row["tokens"]] = peer_us / ours["us"]
     return cases
 
 

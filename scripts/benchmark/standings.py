@@ -9,19 +9,26 @@ from typing import Any
 OURS = "ours"
 
 
+def best_peer(row: dict[str, Any]) -> tuple[str, float] | None:
+    """Its name and its time, if any peer ran in this cell."""
+    times = {name: result["us"] for name, result in row["results"].items() if name != OURS}
+    return min(times.items(), key=lambda item: item[1], default=None)
+
+
 def print_standings(report: dict[str, Any]) -> None:
     print("| Case | Tokens | Ours (us) | Time / floor | Best peer | Its time (us) | Speed-up |")
     print("|---|--:|--:|--:|---|--:|--:|")
     over_floor, speedups = [], []
     for row in report["rows"]:
-        times = {name: result["us"] for name, result in row["results"].items()}
         ours, peer = "failed | -", "- | - | -"
-        if us := times.pop(OURS, None):
+        if OURS in row["results"]:
+            us = row["results"][OURS]["us"]
             over_floor.append(us / row["floor_us"])
             ours = f"{us:.1f} | {over_floor[-1]:.2f}"
-            if best := min(times, key=times.__getitem__, default=None):
-                speedups.append(times[best] / us)
-                peer = f"{best} | {times[best]:.1f} | {speedups[-1]:.2f}"
+            if best := best_peer(row):
+                name, peer_us = best
+                speedups.append(peer_us / us)
+                peer = f"{name} | {peer_us:.1f} | {speedups[-1]:.2f}"
         print(f"| {row['case']} | {row['tokens']} | {ours} | {peer} |")
     print(f"\nGeometric means on the {report['device']}:")
     for ratios, what in ((over_floor, "the floor's time"), (speedups, "the best peer's speed")):
