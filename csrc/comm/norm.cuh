@@ -1,0 +1,117 @@
+// RMSNorm in two passes, between which a block's part of the row waits in shared memory.
+#pragma once
+
+#include "comm/values.cuh"
+#include "ptx/remote.cuh"
+
+// The passes need one reduction only: rounding is monotonic, so the largest normalised value comes
+// from the largest of those that are kept. Pieces are summed in one order whichever blocks have
+// them, so a token's result does not depend on the batch.
+class RowNorm {
+ public:
+  // The whole cluster must construct it.
+  DEVICE RowNorm(const AllReduceParams& params, const Share& share)
+      : params_(params), first_chunk_(share.first_chunk()) {
+#if __CUDA_ARCH__ >= 900
+    if (params.split == 1 || !params.norm.gamma) return;
+    if (threadIdx.x == 0) {
+      arrivals().init(1);
+      arrivals().arrive_expecting(pieces() * sizeof(uint2));
+    }
+    wait_for_cluster_to_start();
+#endif
+  }
+
+  // The first pass. The whole warp must call it.
+  DEVICE void keep(const Place& place, const Chunk& values, const Chunk& gamma) {
+    Kept kept;
+    float squares = 0;
+    // Compared as integers, a NaN is the largest. So it reaches the scale.
+    u32 peak = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      squares += values.values[i] * values.values[i];
+      kept.values[i] = values.values[i] * (params_.norm.gamma_bias + gamma.values[i]);
+      peak = max(peak, __float_as_uint(kept.values[i]) & 0x7fffffff);
+    }
+    if (place.real) {
+      row()[place.chunk - first_chunk_] = kept;
+      peaks()[place.chunk - first_chunk_] = peak;
+    }
+    squares = sum_over_lanes(place.real ? squares : 0);
+    peak = __reduce_max_sync(kAllLanes, place.real ? peak : 0);
+    publish(place.chunk / 32, {__float_as_uint(squares), peak});
+  }
+
+  // Between the passes. The whole block must call it.
+  DEVICE void reduce() {
+    __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    if (params_.split > 1) arrivals().wait(0);
+#endif
+    float squares = 0;
+    u32 peak = 0;
+#pragma unroll 1
+    for (int piece = lane_index(); piece < pieces(); piece += 32) {
+      squares += __uint_as_float(summaries()[piece].x);
+      peak = max(peak, summaries()[piece].y);
+    }
+    row_peak_ = __reduce_max_sync(kAllLanes, peak);
+    factor_ =
+        __frsqrt_rn(sum_over_lanes(squares) * params_.norm.inverse_hidden + params_.norm.epsilon);
+  }
+
+  DEVICE Bits normalized(const Place& place) const {
+    const Kept kept = row()[place.chunk - first_chunk_];
+    return Bits::round(kept.times(factor_));
+  }
+
+  // The largest normalised magnitude of the row, and of the aligned run of chunks around `place`.
+  DEVICE float row_amax() const { return normalized_peak(row_peak_); }
+  DEVICE float block_amax(const Place& place, u32 chunks) const {
+    const u32* run = peaks() + (place.chunk / chunks * chunks - first_chunk_);
+    u32 peak = 0;
+    for (int i = 0; i < chunks; ++i) peak = max(peak, run[i]);
+    return normalized_peak(peak);
+  }
+
+ private:
+  struct alignas(16) Kept : Chunk {};
+  static_assert(sizeof(Kept) + sizeof(u32) == Config::kSharedBytesPerChunk);
+
+  static DEVICE Kept* row() {
+    extern __shared__ Kept dynamic_shared[];
+    return dynamic_shared;
+  }
+  DEVICE u32* peaks() const { return reinterpret_cast<u32*>(row() + params_.block_pieces * 32); }
+
+  // Each piece's sum of squares and peak, for the whole row.
+  static DEVICE uint2* summaries() {
+    __shared__ uint2 summaries[Config::kMostPieces];
+    return summaries;
+  }
+  static DEVICE MemoryBarrier& arrivals() {
+    __shared__ MemoryBarrier barrier;
+    return barrier;
+  }
+
+  DEVICE int pieces() const { return ceil_div(params_.chunks, 32); }
+
+  DEVICE void publish(int piece, uint2 summary) {
+    if (lane_index() >= params_.split) return;
+#if __CUDA_ARCH__ >= 900
+    if (params_.split > 1)
+      return send_to_block(lane_index(), summaries() + piece, summary, arrivals());
+#endif
+    summaries()[piece] = summary;
+  }
+
+  DEVICE float normalized_peak(u32 peak) const {
+    return Bits::round({{__uint_as_float(peak) * factor_}}).widen().values[0];
+  }
+
+  const AllReduceParams& params_;
+  const int first_chunk_;
+  float factor_;
+  u32 row_peak_;
+};

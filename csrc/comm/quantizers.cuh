@@ -1,0 +1,78 @@
+// Quantises a normalised chunk. The first chunk under each scale also writes that scale.
+#pragma once
+
+#include "comm/norm.cuh"
+#include "formats/layouts.cuh"
+#include "quantize/recipes.cuh"
+
+constexpr float kSmallestTokenScale = 1 / (512 * E4m3::kLargest);
+constexpr float kSmallestGroupScale = 1e-10f;
+
+// Of a scale among rows of `width`, in tiles of `tile_rows` by 4 or else row-major.
+DEVICE i64 tiled_scale_index(i64 row, u32 column, i64 width, int tile_rows) {
+  if (tile_rows == 0) return row * width + column;
+  if (tile_rows == 8) return row / 8 * 8 * width + column / 4 * 32 + row % 8 * 4 + column % 4;
+  return row / 128 * 128 * width + swizzled_scale_row(row % 128, 0) + swizzled_scale_column(column);
+}
+
+// Four groups' bytes make a word, and words are column-major, with the tokens padded to four.
+// Whoever writes the last group or the last token also zeroes the padding after it.
+DEVICE void store_group_scale(const AllReduceParams& params, int token, int group, u32 scale) {
+  const int groups = params.chunks / params.quantization.block_chunks;
+  const i64 height = round_up(params.tokens, 4);
+  u8* byte = params.quantization.scales + (group / 4 * height + token) * 4 + group % 4;
+  *byte = scale;
+  if (group == groups - 1) {
+    for (int i = 1; i < 4 - group % 4; ++i) byte[i] = 0;
+  }
+  // The tensor ends with its last column's last token.
+  if (token == params.tokens - 1 && group / 4 < (groups - 1) / 4) {
+    for (int i = 1; i < height - token; ++i) byte[4 * i] = 0;
+  }
+}
+
+template <class Recipe>
+DEVICE void quantize_block(const AllReduceParams& params, const RowNorm& norm, const Place& place,
+                           const Chunk& values, float global_scale) {
+  constexpr int kChunks = Recipe::kBlock / 8;
+  const QuantizationParams& out = params.quantization;
+  const u32 scale = Recipe::scale(norm.block_amax(place, kChunks), global_scale);
+  static_cast<typename Recipe::Codes*>(out.codes)[place.index] =
+      Recipe::encode(values, scale, global_scale);
+  if (place.chunk % kChunks) return;
+  const int blocks = params.chunks / kChunks, width = out.tile_rows ? round_up(blocks, 4) : blocks;
+  out.scales[tiled_scale_index(place.token, place.chunk / kChunks, width, out.tile_rows)] = scale;
+}
+
+// `given_scale` is static FP8's divisor, or NVFP4's multiplier.
+DEVICE void quantize(const AllReduceParams& params, const RowNorm& norm, const Place& place,
+                     const Chunk& values, float given_scale) {
+  const QuantizationParams& out = params.quantization;
+  uint2* fp8_codes = static_cast<uint2*>(out.codes) + place.index;
+  switch (out.quantizer) {
+    case Quantizer::kNone:
+      return;
+    case Quantizer::kStaticFp8:
+      *fp8_codes = values.over(given_scale).to_e4m3();
+      return;
+    case Quantizer::kTokenFp8: {
+      const float scale = fmaxf(E4m3::scale_for(norm.row_amax()), kSmallestTokenScale);
+      *fp8_codes = values.over(scale).to_e4m3();
+      if (place.chunk == 0) reinterpret_cast<float*>(out.scales)[place.token] = scale;
+      return;
+    }
+    case Quantizer::kGroupFp8: {
+      const u32 chunks = out.block_chunks;
+      const float exact = E4m3::scale_for(norm.block_amax(place, chunks));
+      const u32 scale = encode_ue8m0(fmaxf(exact, kSmallestGroupScale));
+      *fp8_codes = Mxfp8::encode(values, scale, 1);
+      if (place.chunk % chunks == 0)
+        store_group_scale(params, place.token, place.chunk / chunks, scale);
+      return;
+    }
+    case Quantizer::kMxfp8:
+      return quantize_block<Mxfp8>(params, norm, place, values, 1);
+    case Quantizer::kNvfp4:
+      return quantize_block<Nvfp4>(params, norm, place, values, given_scale);
+  }
+}

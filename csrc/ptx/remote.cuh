@@ -1,0 +1,37 @@
+// Messages to other GPUs, and to the other blocks of a cluster.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+// Whoever acquires this value, on any GPU, sees all that this thread had seen or written.
+DEVICE void store_release(u64* address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+DEVICE u64 load_acquire(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+// Wall-clock time, which goes on while another process has the GPU.
+DEVICE i64 nanoseconds() {
+  i64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Like `sync_cluster`, but it spares the fence, and so publishes only initialised barriers.
+DEVICE void wait_for_cluster_to_start() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Stores to `target` as the block of that rank has it, and counts 8 bytes on its `barrier`.
+DEVICE void send_to_block(u32 rank, uint2* target, uint2 value, const MemoryBarrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+      :
+      : "r"(in_block(rank, shared_address(target))), "r"(value.x), "r"(value.y),
+        "r"(in_block(rank, barrier.address()))
+      : "memory");
+}

@@ -1,0 +1,209 @@
+"""FlashInfer's three calls. They only translate their arguments into a Fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from flashinfer_moe.comm import arguments
+from flashinfer_moe.comm.arguments import HALVES, NormArguments, QuantizationArguments
+from flashinfer_moe.comm.fusion import Contribution, Epilogue, Fusion, Message, Options
+from flashinfer_moe.comm.patterns import NORM_PATTERNS, AllReduceFusionPattern
+from flashinfer_moe.comm.workspace import AllReduceFusionWorkspace, workspace_at
+from flashinfer_moe.model import checks
+
+_MAX_FINALIZE_BYTES = 2**31 - 2**21  # FlashInfer's limit, over all ranks
+
+
+def allreduce_fusion(
+    input: Tensor,
+    workspace: AllReduceFusionWorkspace,
+    pattern: int,
+    launch_with_pdl: bool = False,
+    trigger_completion_at_end: bool = True,
+    output: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    norm_out: Tensor | None = None,
+    quant_out: Tensor | None = None,
+    scale_out: Tensor | None = None,
+    residual_in: Tensor | None = None,
+    rms_gamma: Tensor | None = None,
+    rms_eps: float = 1e-6,
+    scale_factor: Tensor | float | None = None,
+    layout_code: int | None = None,
+    use_oneshot: bool | None = None,
+    fp32_acc: bool = False,
+    moe_reduction_device_num_experts: int | None = None,
+    moe_reduction_scale_input: Tensor | None = None,
+    moe_reduction_active_experts_token_input: Tensor | None = None,
+    moe_reduction_token_input: Tensor | None = None,
+    expanded_idx_to_permuted_idx: Tensor | None = None,
+    expert_scale_factor: Tensor | None = None,
+    shared_expert_output: Tensor | None = None,
+    block_quant_group_size: int | None = None,
+    weight_bias: float = 0.0,
+    *,
+    moe_finalize_backend: str = "trtllm",
+) -> Tensor:
+    """Sums over the workspace's ranks, with the steps of an `AllReduceFusionPattern` around it.
+
+    Every rank must make the call, with the same shapes. Returns `norm_out`, else `quant_out`,
+    else `output`. docs/comm.md says what each pattern reads and writes.
+    """
+    checks.check_type("workspace", workspace, AllReduceFusionWorkspace)
+    norm = NormArguments(residual_in, rms_gamma, rms_eps, weight_bias)
+    quantize = QuantizationArguments(
+        quant_out, scale_out, scale_factor, layout_code, block_quant_group_size
+    )
+    if pattern == AllReduceFusionPattern.kMoEFinalizeARResidualRMSNorm:
+        message = arguments.message_like("residual_in", residual_in, HALVES)
+        routing = expanded_idx_to_permuted_idx, expert_scale_factor
+        term = arguments.finalized(message, "input", input, *routing, shared_expert_output, None)
+        norm_out = message.empty() if norm_out is None else norm_out
+        # This pattern has neither a global scale nor a choice of layout.
+        nvfp4 = QuantizationArguments(quant_out, scale_out).optional_nvfp4(message)
+        epilogue = norm.epilogue(message, None, residual_out, norm_out, nvfp4)
+        results = [norm_out]
+    elif pattern == AllReduceFusionPattern.kMoEReductionARResidualRMSNorm:
+        base = moe_reduction_token_input
+        message = arguments.message_like("moe_reduction_token_input", base, HALVES)
+        experts = moe_reduction_scale_input, moe_reduction_active_experts_token_input
+        term = arguments.expert_major(message, moe_reduction_device_num_experts, *experts, base)
+        if scale_factor is None:
+            quantize = quantize._replace(scale_factor=1.0)
+        results = _present(norm_out, quant_out, residual_out, output) or [output := message.empty()]
+        nvfp4 = quantize.optional_nvfp4(message)
+        epilogue = norm.epilogue(message, output, residual_out, norm_out, nvfp4)
+    else:
+        message = arguments.message_like("input", input)
+        term = Contribution(arguments.matrix("input", input, message))
+        outputs = output, residual_out, norm_out
+        epilogue = _plain_epilogue("pattern", pattern, message, norm, quantize, *outputs)
+        results = _present(epilogue.norm_out, norm_out, quant_out, epilogue.sum_out)
+        if pattern == AllReduceFusionPattern.kARResidualRMSNormOutMXFP8Quant:
+            results = _present(quant_out)
+
+    options = Options(fp32_acc, use_oneshot, launch_with_pdl, not trigger_completion_at_end)
+    workspace._run(Fusion(message, term, epilogue, options))
+    return results[0]
+
+
+def trtllm_allreduce_fusion(
+    allreduce_in: Tensor,
+    world_size: int,
+    world_rank: int,
+    token_num: int,
+    hidden_dim: int,
+    workspace_ptrs: Tensor,
+    launch_with_pdl: bool,
+    trigger_completion_at_end: bool,
+    fp32_acc: bool,
+    pattern_code: int,
+    use_oneshot: bool | None,
+    allreduce_out: Tensor | None,
+    residual_in: Tensor | None,
+    residual_out: Tensor | None,
+    norm_out: Tensor | None,
+    quant_out: Tensor | None,
+    scale_out: Tensor | None,
+    rms_gamma: Tensor | None,
+    rms_eps: float | None,
+    scale_factor: Tensor | float | None,
+    layout_code: int | None,
+    metadata: Mapping[str, object] | None = None,
+    block_quant_group_size: int | None = None,
+    weight_bias: float | None = None,
+) -> None:
+    """`allreduce_fusion` on flat tensors, without its two MoE patterns.
+
+    The sizes are checked against the workspace itself, so `metadata` is not needed.
+    """
+    workspace = workspace_at(workspace_ptrs, world_size, world_rank)
+    checks.check_range("token_num", token_num, 0)
+    message = arguments.message_like("allreduce_in", allreduce_in, shape=(token_num, hidden_dim))
+    term = Contribution(arguments.matrix("allreduce_in", allreduce_in, message))
+    if pattern_code == AllReduceFusionPattern.kAllReduce:
+        arguments.matrix("allreduce_out", allreduce_out, message)
+    norm = NormArguments(residual_in, rms_gamma, 1e-6 if rms_eps is None else rms_eps, weight_bias)
+    quantize = QuantizationArguments(
+        quant_out, scale_out, scale_factor, layout_code, block_quant_group_size
+    )
+    outputs = allreduce_out, residual_out, norm_out
+    epilogue = _plain_epilogue("pattern_code", pattern_code, message, norm, quantize, *outputs)
+    options = Options(fp32_acc, use_oneshot, launch_with_pdl, not trigger_completion_at_end)
+    workspace._run(Fusion(message, term, epilogue, options))
+
+
+def trtllm_moe_finalize_allreduce_fusion(
+    allreduce_in: Tensor,
+    residual_in: Tensor,
+    norm_weight: Tensor,
+    expanded_idx_to_permuted_idx: Tensor,
+    norm_out: Tensor | None,
+    residual_out: Tensor | None,
+    quant_out: Tensor | None,
+    scale_out: Tensor | None,
+    workspace_ptrs: Tensor,
+    launch_with_pdl: bool,
+    world_rank: int,
+    world_size: int,
+    eps: float,
+    shared_expert_output: Tensor | None,
+    expert_scale_factor: Tensor | None,
+    routed_scaling_factor: float | None,
+    weight_bias: float | None = None,
+    *,
+    backend: str = "trtllm",
+) -> None:
+    """Finalizes the result of a `do_finalize=False` call, sums over ranks, and normalises.
+
+    `routed_scaling_factor` scales the routed experts and not the shared one. The weights that a
+    `trtllm_*_moe` call returns hold their routing's factor already.
+    """
+    workspace = workspace_at(workspace_ptrs, world_size, world_rank)
+    message = arguments.message_like("residual_in", residual_in, HALVES)
+    if not _present(norm_out, residual_out, quant_out):
+        raise ValueError("norm_out, residual_out and quant_out are all None; expected at least one")
+    if (size := residual_in.nbytes * world_size) > _MAX_FINALIZE_BYTES:
+        raise ValueError(
+            f"residual_in has {size} bytes over all ranks; expected at most {_MAX_FINALIZE_BYTES}"
+        )
+    routing = expanded_idx_to_permuted_idx, expert_scale_factor
+    term = arguments.finalized(
+        message, "allreduce_in", allreduce_in, *routing, shared_expert_output, routed_scaling_factor
+    )
+    nvfp4 = QuantizationArguments(quant_out, scale_out).optional_nvfp4(message)
+    norm = NormArguments(residual_in, norm_weight, eps, weight_bias, "norm_weight")
+    epilogue = norm.epilogue(message, None, residual_out, norm_out, nvfp4)
+    workspace._run(Fusion(message, term, epilogue, Options(dependent_launch=launch_with_pdl)))
+
+
+def _plain_epilogue(
+    name: str,
+    pattern: int,
+    message: Message,
+    norm: NormArguments,
+    quantize: QuantizationArguments,
+    output: Tensor | None,
+    residual_out: Tensor | None,
+    norm_out: Tensor | None,
+) -> Epilogue:
+    """Outputs that the pattern does not write are left out: callers often pass them all."""
+    if pattern == AllReduceFusionPattern.kAllReduce:
+        output = message.empty() if output is None else output
+        return norm.epilogue(message, output, None, None, None)
+    if pattern not in NORM_PATTERNS:
+        raise ValueError(
+            f"{name} is {pattern!r}; expected an AllReduceFusionPattern from 0 to 14, but 6 and 7 "
+            "are allreduce_fusion's alone, and 12 is for multi-node backends"
+        )
+    writes_norm, quantizer = NORM_PATTERNS[pattern]
+    if writes_norm and norm_out is None:
+        norm_out = message.empty()
+    quantized = quantize.quantization(message, quantizer) if quantizer else None
+    return norm.epilogue(message, None, residual_out, norm_out if writes_norm else None, quantized)
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]

@@ -1,0 +1,96 @@
+"""One fused all-reduce as plain data. Tensors are checked, dense, and of any shape."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Quantizer(IntEnum):
+    """The values are those of csrc/comm/params.cuh."""
+
+    STATIC_FP8 = 1
+    TOKEN_FP8 = 2
+    GROUP_FP8 = 3
+    MXFP8 = 4
+    NVFP4 = 5
+
+
+class Slots(NamedTuple):
+    """Experts' results, whose weighted sum is still to be formed."""
+
+    rows: Tensor
+    per_token: int
+    weights: Tensor | None
+    row_of_slot: Tensor | None = None  # without it, rows and weights are [per_token, tokens]
+    factor: float = 1.0
+
+
+class Contribution(NamedTuple):
+    """A rank's term of the sum: either part, or both added."""
+
+    base: Tensor | None
+    slots: Slots | None = None
+
+
+class Quantization(NamedTuple):
+    quantizer: Quantizer
+    codes: Tensor
+    scales: Tensor | None = None
+    scale: Tensor | float = 1.0  # static FP8's divisor, or NVFP4's multiplier
+    block: int = 0  # values under one scale, unless that is a row or the tensor
+    tile_rows: int = 0  # of MXFP8's and NVFP4's scales; 0 if they are row-major
+
+
+class Epilogue(NamedTuple):
+    """What becomes of the sum. The steps end at the first whose input is None."""
+
+    sum_out: Tensor | None = None
+    residual: Tensor | None = None
+    residual_out: Tensor | None = None
+    gamma: Tensor | None = None
+    gamma_bias: float = 0.0
+    epsilon: float = 0.0
+    norm_out: Tensor | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        quantized = self.quantization[1:3] if self.quantization else ()
+        tensors = (self.sum_out, self.residual_out, self.norm_out, *quantized)
+        return [tensor for tensor in tensors if tensor is not None]
+
+
+class Options(NamedTuple):
+    """Only `fp32_sum` changes a result."""
+
+    fp32_sum: bool = False
+    one_shot: bool | None = None
+    dependent_launch: bool = False
+    release_early: bool = False
+
+
+class Message(NamedTuple):
+    """The matrix that is summed."""
+
+    tokens: int
+    hidden: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def size(self) -> int:
+        return self.tokens * self.hidden
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.tokens, self.hidden, dtype=self.dtype, device=self.device)
+
+
+class Fusion(NamedTuple):
+    message: Message
+    contribution: Contribution
+    epilogue: Epilogue
+    options: Options

@@ -1,0 +1,122 @@
+"""Launches the fused kernel: for one rank's steps alone, or with the exchange between them."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from flashinfer_moe.backends.cuda.device import Device, address, device_of
+from flashinfer_moe.comm import plan
+from flashinfer_moe.comm.fusion import Epilogue, Fusion, Quantization, Slots
+from flashinfer_moe.comm.peers import Peers
+from flashinfer_moe.jit import Kernel
+from flashinfer_moe.kernels.comm import ALLREDUCE_PARAMS, CHUNK, PIECE, gen_allreduce_module
+from flashinfer_moe.kernels.params import Fields
+from flashinfer_moe.model import plain_format
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of formats/dtype.cuh
+
+
+def run(fusion: Fusion, peers: Peers | None = None, timeout: float = 0) -> None:
+    """Without `peers`, the sum has this rank's term alone."""
+    message, (base, slots), epilogue, options = fusion
+    device = device_of(message.device)
+    from_hopper_on = not device.arch.startswith("sm_8")  # clusters, and dependent launch
+    # The values under one scale must be one block's.
+    block = epilogue.quantization.block if epilogue.quantization else 0
+    clusters = from_hopper_on and PIECE % (block or PIECE) == 0
+    exchange: Fields = {"ranks": 1}
+    if peers is None:
+        grid = plan.local_grid(message.tokens, message.hidden, device.multiprocessors, clusters)
+    else:
+        grid = plan.exchange_grid(message.tokens, message.hidden, peers.most_blocks, clusters)
+        exchange = _exchange_fields(fusion, peers, timeout)
+    # Another block may still have to read a row that an output lies on.
+    if slots and any(_overlap(slots.rows, out) for out in epilogue.outputs):
+        slots = slots._replace(rows=slots.rows.clone())
+
+    params = ALLREDUCE_PARAMS.pack(
+        tokens=message.tokens,
+        chunks=message.hidden // CHUNK,
+        split=grid.split,
+        block_pieces=grid.block_pieces,
+        release_early=options.release_early,
+        contribution={"base": address(base), **(_slot_fields(fusion, slots) if slots else {})},
+        norm=_norm_fields(epilogue, message.hidden),
+        quantization=epilogue.quantization and _quantization_fields(epilogue.quantization),
+        exchange=exchange,
+    )
+    load_kernel(message.dtype, device, grid.shared_bytes).launch(
+        grid.blocks,
+        grid.threads,
+        device.stream,
+        params.data,
+        cluster=grid.split,
+        dependent=options.dependent_launch and from_hopper_on,
+    )
+
+
+@functools.cache
+def load_kernel(dtype: torch.dtype, device: Device, shared_bytes: int = 0) -> Kernel:
+    module = gen_allreduce_module(plain_format(dtype), device.arch).build_and_load()
+    return module.kernel("allreduce", device.number, shared_bytes)
+
+
+def _slot_fields(fusion: Fusion, slots: Slots) -> Fields:
+    expert_major = slots.row_of_slot is None
+    return {
+        "rows": address(slots.rows),
+        "row_of_slot": address(slots.row_of_slot),
+        "weights": address(slots.weights),
+        "weight_dtype": None if slots.weights is None else _DTYPES.index(slots.weights.dtype),
+        "row_count": min(slots.rows.numel() // fusion.message.hidden, 2**31),
+        "slots": slots.per_token,
+        "token_stride": 1 if expert_major else slots.per_token,
+        "slot_stride": fusion.message.tokens if expert_major else 1,
+        "factor": slots.factor,
+    }
+
+
+def _norm_fields(epilogue: Epilogue, hidden: int) -> Fields:
+    return {
+        "residual": address(epilogue.residual),
+        "gamma": address(epilogue.gamma),
+        "sum_out": address(epilogue.sum_out),
+        "residual_out": address(epilogue.residual_out),
+        "norm_out": address(epilogue.norm_out),
+        "gamma_bias": epilogue.gamma_bias,
+        "epsilon": epilogue.epsilon,
+        "inverse_hidden": 1 / hidden,
+    }
+
+
+def _quantization_fields(out: Quantization) -> Fields:
+    scale = out.scale
+    return {
+        "codes": address(out.codes),
+        "scales": address(out.scales),
+        **({"scale_address": address(scale)} if isinstance(scale, Tensor) else {"scale": scale}),
+        "quantizer": out.quantizer,
+        "block_chunks": out.block // CHUNK,
+        "tile_rows": out.tile_rows,
+    }
+
+
+def _exchange_fields(fusion: Fusion, peers: Peers, timeout: float) -> Fields:
+    ranks, size = len(peers.mailboxes), fusion.message.size * fusion.message.dtype.itemsize
+    return {
+        "mailboxes": peers.mailboxes,
+        "absences": address(peers.absences),
+        "inbox_bytes": peers.inbox_bytes,
+        "timeout": round(timeout * 1e9),
+        "rank": peers.rank,
+        "ranks": ranks,
+        "two_shot": not plan.is_one_shot(ranks, size, peers.inbox_bytes, fusion.options.one_shot),
+        "fp32_sum": fusion.options.fp32_sum,
+    }
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes

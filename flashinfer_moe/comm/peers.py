@@ -1,0 +1,148 @@
+"""Gives each rank a mailbox on its GPU, and maps those of all the others through CUDA IPC."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import os
+import socket
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from flashinfer_moe.backends.cuda.device import device_of
+from flashinfer_moe.comm import plan
+from flashinfer_moe.jit import CudaError, check, driver
+from flashinfer_moe.kernels.comm import HEADER_BYTES, MAX_RANKS
+
+AllGather = Callable[[Any], Sequence[Any]]
+
+_SWITCH = "FLASHINFER_MOE_DISABLE_PEER_MEMORY"
+_INTERPRETER = uuid.uuid4()  # processes in two containers may have one id
+# By the values of Absence in csrc/comm/exchange.cuh.
+_ABSENCES = {1: "did not arrive within the timeout", 2: "had given up waiting"}
+
+
+class MissingPeerError(RuntimeError):
+    """A rank did not take part in a fused all-reduce in time."""
+
+
+class Unreachable(Exception):
+    """The ranks cannot write to each other's memory. All of them raise it, with one reason."""
+
+
+class Station(NamedTuple):
+    """Where a rank runs."""
+
+    host: str
+    process: tuple[uuid.UUID, int]
+    disabled: bool
+    gpu: str | None = None
+    arch: str = ""
+    multiprocessors: int = 0
+
+    @classmethod
+    def here(cls, device: torch.device) -> Station:
+        disabled = os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "no", "off")
+        station = cls(socket.gethostname(), (_INTERPRETER, os.getpid()), disabled)
+        if device.type != "cuda":
+            return station
+        _, arch, multiprocessors = device_of(device)
+        gpu = str(torch.cuda.get_device_properties(device).uuid)
+        return station._replace(gpu=gpu, arch=arch, multiprocessors=multiprocessors)
+
+
+def obstacle(stations: Sequence[Station]) -> str | None:
+    """Why peer memory is not worth trying, if so."""
+    obstacles = {
+        f"{_SWITCH} is set": any(station.disabled for station in stations),
+        "a rank has no GPU": any(station.gpu is None for station in stations),
+        "the ranks are on several hosts": len({station.host for station in stations}) > 1,
+        f"there are more than {MAX_RANKS} ranks": len(stations) > MAX_RANKS,
+        "the GPUs differ in architecture": len({station.arch for station in stations}) > 1,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+class Peers:
+    """Constructing it is collective, and ends alike on every rank."""
+
+    def __init__(
+        self,
+        rank: int,
+        stations: Sequence[Station],
+        device: torch.device,
+        inbox_bytes: int,
+        all_gather: AllGather,
+    ) -> None:
+        if reason := obstacle(stations):
+            raise Unreachable(reason)
+        self.rank, self.inbox_bytes = rank, inbox_bytes
+        sharers = collections.Counter(station.gpu for station in stations)
+        self.most_blocks = min(
+            plan.resident_blocks(station.multiprocessors, sharers[station.gpu], len(stations))
+            for station in stations
+        )
+        # The kernel writes here directly, so a failure is seen without waiting for the GPU.
+        self.absences = torch.zeros(len(stations), dtype=torch.int32, device="cpu", pin_memory=True)
+        self.mailboxes: list[int] = []
+        self._device = device
+        self._own: int | None = None
+        self._opened: list[int] = []
+
+        def together(step: Callable[[], Any]) -> Sequence[Any]:
+            try:
+                with driver.current(driver.primary_context(device.index)):
+                    outcome = step()
+            except CudaError as error:
+                outcome = Unreachable(f"CUDA IPC failed on rank {rank} with {error}")
+            outcomes = all_gather(outcome)
+            if failures := [str(each) for each in outcomes if isinstance(each, Unreachable)]:
+                self.close()
+                raise Unreachable(failures[0])
+            return outcomes
+
+        offers = together(self._allocate)
+        together(lambda: self._open(stations, offers))
+
+    def raise_if_failed(self) -> None:
+        if any(absences := self.absences.tolist()):
+            what = [f"rank {peer} {_ABSENCES[code]}" for peer, code in enumerate(absences) if code]
+            raise MissingPeerError(
+                f"a fused all-reduce failed on rank {self.rank}: {', '.join(what)}. Its results, "
+                "and those of later calls, hold NaN. Every rank must make the same calls with the "
+                "same shapes, within `workspace.timeout`; to go on, create a new workspace"
+            )
+
+    def close(self) -> None:
+        """Once this rank's calls have ended, so have its peers' writes, unless one was late."""
+        torch.cuda.synchronize(self._device)
+        cuda = driver.api()
+        with driver.current(driver.primary_context(self._device.index)):
+            for mailbox in self._opened:
+                check(cuda.cuIpcCloseMemHandle(mailbox))
+            if self._own is not None and not self.absences.any():
+                check(cuda.cuMemFree(self._own))
+
+    def _allocate(self) -> tuple[int, bytes]:
+        """From the driver: some of torch's allocators give memory that IPC cannot share."""
+        cuda = driver.api()
+        self._own = int(check(cuda.cuMemAlloc(HEADER_BYTES + 2 * self.inbox_bytes)))
+        check(cuda.cuMemsetD8(self._own, 0, HEADER_BYTES))
+        check(cuda.cuCtxSynchronize())
+        handle = check(cuda.cuIpcGetMemHandle(self._own))
+        return self._own, ctypes.string_at(handle.getPtr(), cuda.CU_IPC_HANDLE_SIZE)
+
+    def _open(self, stations: Sequence[Station], offers: Sequence[tuple[int, bytes]]) -> None:
+        cuda, own = driver.api(), stations[self.rank]
+        for station, (mailbox, handle_bytes) in zip(stations, offers, strict=True):
+            # Ranks that are streams of one process share their addresses.
+            if (station.process, station.gpu) != (own.process, own.gpu):
+                handle = cuda.CUipcMemHandle()
+                ctypes.memmove(handle.getPtr(), handle_bytes, len(handle_bytes))
+                flags = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+                mailbox = int(check(cuda.cuIpcOpenMemHandle(handle, flags)))
+                self._opened.append(mailbox)
+            self.mailboxes.append(mailbox)

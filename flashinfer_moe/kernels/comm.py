@@ -1,0 +1,35 @@
+"""Variants of the fused all-reduce: one for each dtype. All else is chosen at run time."""
+
+from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.params import Params
+from flashinfer_moe.kernels.source import camel_case, kernel_spec
+from flashinfer_moe.model import Format
+
+ALLREDUCE_PARAMS = Params("comm/params.cuh", "AllReduceParams")
+
+CHUNK = 8  # values that a thread takes at a time
+PIECE = 32 * CHUNK  # and a warp
+MAX_RANKS = 8
+MAX_WARPS = 20  # which leaves a thread 96 registers
+MAX_EXCHANGE_BLOCKS = 255
+HEADER_BYTES = 16384  # of a mailbox, with a counter for each of those blocks and each rank
+SHARED_BYTES_PER_CHUNK = 36
+MAX_HIDDEN = 20480  # what fits the 99 KB of shared memory that every architecture has
+
+
+def gen_allreduce_module(dtype: Format, arch: str) -> JitSpec:
+    config: dict[str, int | str] = {
+        "number": camel_case(dtype),
+        "most_threads": 32 * MAX_WARPS,
+        "most_blocks": MAX_EXCHANGE_BLOCKS,
+        "most_pieces": MAX_HIDDEN // PIECE,
+        "header_bytes": HEADER_BYTES,
+        "shared_bytes_per_chunk": SHARED_BYTES_PER_CHUNK,
+    }
+    name = f"allreduce_{arch.replace('_', '')}_{dtype.value}"
+    return kernel_spec(name, arch, "comm/allreduce.cu", config)
+
+
+def allreduce_specs(arch: str) -> list[JitSpec]:
+    """Every variant."""
+    return [gen_allreduce_module(dtype, arch) for dtype in (Format.BF16, Format.FP16, Format.FP32)]
