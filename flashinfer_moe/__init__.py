@@ -78,6 +78,7 @@ _LAZY_MODULES = {
     ),
     "fp8_quantization": ("mxfp8_dequantize_host", "mxfp8_quantize"),
     "tllm_enums": ("ActivationType", "RoutingMethodType", "SfLayout", "is_gated_activation"),
+    "comm": (),
     "cute_dsl": (),
     "dsv3_ops": (),
     "jit": (),

@@ -19,7 +19,9 @@ from flashinfer_moe.model import (
     Weight,
     checks,
 )
+from flashinfer_moe.model.matrix import COLUMNS, ROWS, Matrix, assemble
 from flashinfer_moe.model.quantize import Quantized, quantize_matrix
+from flashinfer_moe.model.shard import Shard, Split
 from flashinfer_moe.model.weight import stack_experts
 
 
@@ -87,6 +89,39 @@ class Experts(ExpertSet):
         w2 = _quantize(self.w2, format, 1, (0, padding), second)
         return replace(self, w13=w13, w2=w2, b13=b13, b2=b2).repack()
 
+    @torch.no_grad()
+    def shard(self, rank: int, ranks: int, by: str = "expert") -> Experts:
+        """One rank's share, copied and repacked. The ranks' results add up to that of the whole.
+
+        No value is rounded again, in any format. docs/parallel.md says who gets what.
+
+        Args:
+            rank: from 0 to `ranks - 1`.
+            ranks: need not divide the number of experts or the intermediate size.
+            by: "expert" for a range of the experts, or "intermediate" for a part of each.
+        """
+        shard = Shard(rank, ranks, checks.as_member("by", by, Split))
+        if self.folded is not None:
+            raise ValueError("folded scales belong to their weights, which cannot be sharded")
+        held = shard.experts(self.num_experts)
+        features = shard.features(self.intermediate_size, self.format)
+
+        def cut(
+            weight: Weight, bias: Tensor | None, halves: int, dim: int
+        ) -> tuple[Weight, Tensor | None]:
+            def halves_of(expert: int) -> list[Matrix]:
+                matrices = Matrix.halves_of(weight, bias, expert, halves)
+                return [matrix.cut(dim, features) for matrix in matrices]
+
+            part, part_bias = assemble(halves_of, held, dim, self.device)
+            return replace(part, input_scale=_entries(weight.input_scale, held)), part_bias
+
+        b13, b2 = self._biases(Layout(), Layout())
+        w13, b13 = cut(self.w13, b13, 2 if self.activation.gated else 1, ROWS)
+        w2, b2 = cut(self.w2, b2 if shard.adds_down_bias else None, 1, COLUMNS)
+        parameters = {name: _entries(value, held) for name, value in vars(self.activation).items()}
+        return Experts(w13, w2, Activation(**parameters), b13, b2, *self._ids(held)).repack()
+
     def repack(self) -> Experts:
         """The same values in the layout that the kernels read fastest.
 
@@ -111,6 +146,13 @@ class Experts(ExpertSet):
 
         return reorder(self.b13, self.w13.layout, w13), reorder(self.b2, self.w2.layout, w2)
 
+    def _ids(self, held: range) -> tuple[int, Tensor | None]:
+        """The `first_expert` and `expert_map` of a range of these experts."""
+        if self.expert_map is None:
+            return self.first_expert + held.start, None
+        local = self.expert_map - held.start
+        return 0, local.masked_fill((local < 0) | (local >= len(held)), -1)
+
     def _input_scales(
         self, format: Format, scales: tuple[Tensor | float, Tensor | float] | None
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -133,6 +175,13 @@ def _as_weight(name: str, weight: Tensor | Weight) -> Weight:
         return Weight(weight)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
+
+
+def _entries(value: Any, experts: range) -> Any:
+    """Those experts' share of a value that is given for all the experts, or for each."""
+    if not isinstance(value, Tensor):
+        return value
+    return (value if value.numel() == 1 else value[experts.start : experts.stop]).clone()
 
 
 @torch.no_grad()

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from flashinfer_moe import ops
 from flashinfer_moe.checkpoints import Checkpoint, LayerReader
 from flashinfer_moe.experts import Experts
 from flashinfer_moe.model import Routing, checks, plain_format
 from flashinfer_moe.model.flat import named_tensors
+from flashinfer_moe.model.shard import Shard
+from flashinfer_moe.parallel import Mode, Parallel
 
 
 class MoELayer(nn.Module):
@@ -28,6 +33,9 @@ class MoELayer(nn.Module):
         shared_expert: a single expert, of any size, that every token visits.
         shared_gate: gives one logit, whose sigmoid weights the shared expert.
         latent: projections into and out of routed experts that are narrower than the layer.
+        parallel: "tensor", "expert" or "all_to_all", if `experts` and `shared_expert` are this
+            rank's shards. `shard` and `from_pretrained` make such a layer.
+        group: the ranks that share the layer; by default, all.
     """
 
     def __init__(
@@ -39,6 +47,8 @@ class MoELayer(nn.Module):
         shared_expert: Experts | None = None,
         shared_gate: nn.Linear | None = None,
         latent: tuple[nn.Linear, nn.Linear] | None = None,
+        parallel: str | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
         checks.check_type("router", router, nn.Linear)
@@ -59,6 +69,9 @@ class MoELayer(nn.Module):
         self.shared_gate = shared_gate
         self.to_latent = latent[0] if latent else None
         self.from_latent = latent[1] if latent else None
+        self._parallel = Parallel.of(parallel, group)
+        if self._parallel is not None:
+            _check_shard(experts, self._parallel, self._all_experts)
 
     @classmethod
     def from_pretrained(
@@ -68,26 +81,61 @@ class MoELayer(nn.Module):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        parallel: str | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> MoELayer:
-        """Load one layer of an unquantised safetensors checkpoint, and read nothing else.
+        """Load one layer of a safetensors checkpoint, in its own format, and read nothing else.
 
         Args:
             checkpoint: a folder, or the name of a model on the Hugging Face hub.
             layer: its index in the model; by default, the first that has experts.
             device: by default, torch's default device.
-            dtype: of the experts; by default, the checkpoint's.
+            dtype: of the weights that are not quantised; by default, the checkpoint's.
+            parallel: a mode as for `shard`. Only this rank's shard is read.
+            group: the ranks that share the layer; by default, all.
         """
+        place = Parallel.of(parallel, group)
         reader = LayerReader(Checkpoint(checkpoint), layer, device, dtype)
         loaded = cls(
             reader.router(),
-            reader.experts(),
+            reader.experts(place.routed_shard if place else Shard()),
             reader.routing(),
-            shared_expert=reader.shared_expert(),
+            shared_expert=reader.shared_expert(place.shared_shard if place else Shard()),
             shared_gate=reader.shared_gate(),
             latent=reader.latent_projections(),
+            parallel=parallel,
+            group=group,
         )
         reader.check_all_read()
         return loaded
+
+    def shard(self, parallel: str, group: dist.ProcessGroup | None = None) -> MoELayer:
+        """This rank's part of a layer that every rank holds. The ranks then call theirs together.
+
+        The result is a copy, so the whole layer can be dropped or moved.
+
+        Args:
+            parallel: "tensor" splits each expert and "expert" deals them out; the ranks pass the
+                same tokens, and all get the result. "all_to_all" deals them out too, but each
+                rank passes its own tokens.
+            group: the ranks that share the layer; by default, all.
+        """
+        if self._parallel is not None:
+            raise ValueError(f"the layer is already a shard, with parallel={self._parallel.mode}")
+        place = Parallel.of(checks.as_member("parallel", parallel, Mode), group)
+        assert place is not None
+        shared = self.shared_expert
+        latent = (self.to_latent, self.from_latent) if self.to_latent and self.from_latent else None
+        return type(self)(
+            copy.deepcopy(self.router),
+            self.experts.shard(*astuple(place.routed_shard)),
+            copy.deepcopy(self.routing),
+            shared_expert=shared and shared.shard(*astuple(place.shared_shard)),
+            shared_gate=copy.deepcopy(self.shared_gate),
+            latent=copy.deepcopy(latent),
+            parallel=parallel,
+            group=group,
+        )
 
     @property
     def hidden_size(self) -> int:
@@ -101,31 +149,50 @@ class MoELayer(nn.Module):
         y = self._routed(tokens)
         if self.shared_expert is not None:
             y += self._shared(tokens, self.shared_expert)
+        if self._parallel is not None and self._parallel.sums_over_ranks:
+            self._parallel.all_reduce(y)
         return y.view(x.shape)
 
     def warmup(self, max_tokens: int, dtype: torch.dtype | None = None) -> None:
         """Compile all that calls of up to `max_tokens` tokens need, as before a graph capture."""
         routed = self.router.out_features
         ops.warmup(self.experts, self.routing, max_tokens, dtype, num_experts=routed)
+        if self._parallel is not None and not self._parallel.sums_over_ranks:
+            arriving, routing = max_tokens * self._parallel.ranks, Routing(self.routing.slots)
+            ops.warmup(self.experts, routing, arriving, dtype, num_experts=self._all_experts)
         if self.shared_expert is not None:
             ops.warmup(self.shared_expert, Routing(top_k=1), max_tokens, dtype)
 
     def extra_repr(self) -> str:
-        experts, shared = self.experts, self.shared_expert
+        experts, shared, place = self.experts, self.shared_expert, self._parallel
         return (
             f"experts={experts.num_experts}, top_k={self.routing.top_k}, "
             f"intermediate={experts.intermediate_size}, "
             f"shared_intermediate={shared.intermediate_size if shared else 0}, "
             f"activation={experts.activation.kind}, format={experts.format}"
+            + (f", parallel={place.mode}, rank={place.rank} of {place.ranks}" if place else "")
         )
 
+    @property
+    def _all_experts(self) -> int:
+        """Those of every rank, with any that are fused in as shared ones."""
+        return self.router.out_features + self.routing.shared_experts
+
     def _routed(self, tokens: Tensor) -> Tensor:
-        logits = _fp32_linear(self.router, tokens)
+        logits, place = _fp32_linear(self.router, tokens), self._parallel
         if self.to_latent is not None:
             tokens = self.to_latent(tokens)
-        y: Tensor = ops.moe(tokens, logits, self.experts, self.routing)
-        if self.from_latent is not None:
+        if place is None or place.sums_over_ranks:
+            y: Tensor = ops.moe(tokens, logits, self.experts, self.routing)
+        else:
+            run = partial(ops.routed_moe, experts=self.experts, num_experts=self._all_experts)
+            y = place.all_to_all(tokens, *ops.route(logits, self.routing), self._all_experts, run)
+        if self.from_latent is None:
+            return y
+        if place is None or not place.sums_over_ranks or place.rank == 0:
             y = self.from_latent(y)
+        else:
+            y = nn.functional.linear(y, self.from_latent.weight)  # the sum needs the bias once
         return y
 
     def _shared(self, tokens: Tensor, expert: Experts) -> Tensor:
@@ -187,6 +254,17 @@ def _check_width(name: str, experts: Experts, width: int) -> None:
     if experts.hidden_size != width:
         raise ValueError(
             f"{name} has hidden size {experts.hidden_size}; expected {width}, like its input"
+        )
+
+
+def _check_shard(experts: Experts, parallel: Parallel, all_experts: int) -> None:
+    expected = parallel.routed_shard.experts(all_experts)
+    held = range(experts.first_expert, experts.first_expert + experts.num_experts)
+    if held != expected or experts.expert_map is not None:
+        ids = f"ids {held[0]} to {held[-1]}" if experts.expert_map is None else "an expert_map"
+        raise ValueError(
+            f"experts has {ids}; with parallel={parallel.mode}, rank {parallel.rank} of "
+            f"{parallel.ranks} holds ids {expected[0]} to {expected[-1]}, as from Experts.shard"
         )
 
 

@@ -44,5 +44,5 @@ def test_a_star_import_has_the_lazy_native_names():
 def test_flashinfers_modules_resolve_after_a_plain_import():
     code = """import flashinfer_moe as fm
 fm.jit.core.JitSpec, fm.jit.env.FLASHINFER_JIT_DIR, fm.quantization.fp4_quantize
-fm.dsv3_ops.fused_topk_deepseek, fm.cute_dsl.utils.get_mma_sf_shape"""
+fm.comm.allreduce_fusion, fm.dsv3_ops.fused_topk_deepseek, fm.cute_dsl.utils.get_mma_sf_shape"""
     subprocess.run([sys.executable, "-c", code], cwd=Path(fm.__file__).parents[1], check=True)

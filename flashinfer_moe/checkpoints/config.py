@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from flashinfer_moe.checkpoints.description import ModelDescription
 from flashinfer_moe.checkpoints.files import MODELOPT_CONFIG, Checkpoint, CheckpointError
-from flashinfer_moe.checkpoints.quantization import read_quantization
+from flashinfer_moe.checkpoints.quantization import Schemes
 from flashinfer_moe.model import Activation, ActivationKind, Format, Routing, Scoring
 
 _T = TypeVar("_T")
@@ -89,23 +89,26 @@ class _Config:
         return keys[0], default
 
 
-def read_description(checkpoint: Checkpoint) -> ModelDescription:
-    """Describe the MoE layers of a checkpoint. No weights are read."""
+def read_config(checkpoint: Checkpoint) -> tuple[ModelDescription, Schemes]:
+    """Describe the MoE layers of a checkpoint, and each module's format. No weights are read."""
     values = checkpoint.read_json(checkpoint.config_name)
     if values is None:
         raise CheckpointError(f"found no {checkpoint.config_name} in {checkpoint.source}")
     if isinstance(values.get("text_config"), dict):
         values |= {key: value for key, value in values["text_config"].items() if value is not None}
-    if not values.get("quantization_config"):
-        modelopt = (checkpoint.read_json(MODELOPT_CONFIG) or {}).get("quantization")
-        values["quantization_config"] = modelopt and {"quant_method": "modelopt", **modelopt}
+    quantization = (
+        values.get("quantization_config")
+        or values.get("compression_config")
+        or checkpoint.read_json(MODELOPT_CONFIG)
+    )
     try:
-        return _describe(values)
+        schemes = Schemes(quantization)
+        return _describe(values, schemes), schemes
     except ValueError as error:
         raise CheckpointError(f"the config of {checkpoint.source}: {error}") from error
 
 
-def _describe(values: Mapping[str, Any]) -> ModelDescription:
+def _describe(values: Mapping[str, Any], schemes: Schemes) -> ModelDescription:
     config = _Config({**_Config(values).choice(FAMILIES, "model_type"), **values})
     family = values["model_type"]
     experts = config.size("n_routed_experts", "num_experts", "num_local_experts")
@@ -124,7 +127,7 @@ def _describe(values: Mapping[str, Any]) -> ModelDescription:
         ),
         latent=config.size("moe_latent_size", default=0) or None,
         dtype=config.choice(_DTYPES, "dtype", "torch_dtype", default="bfloat16"),
-        quantization=read_quantization(values["quantization_config"]),
+        quantization=schemes.of_experts(),
         family=family,
     )
 

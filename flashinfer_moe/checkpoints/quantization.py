@@ -1,13 +1,20 @@
-"""The experts' format, from the `quantization_config` that each quantiser writes."""
+"""Each module's format, from the `quantization_config` that its quantiser wrote."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from flashinfer_moe.checkpoints.description import Quantization
+from flashinfer_moe.checkpoints.files import CheckpointError
+from flashinfer_moe.checkpoints.patterns import Patterns
 from flashinfer_moe.model import Format
 
+_Settings = Mapping[str, Any]
+
 _EXCLUSION_KEYS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+# Of a layer that no config singles out.
+_TYPICAL_EXPERTS = [f"model.layers.999.{block}.experts.0.down_proj" for block in ("mlp", "mixer")]
 
 _FP8_BLOCKS = {
     (): Format.FP8_TENSOR,
@@ -19,6 +26,9 @@ _MODELOPT_ALGORITHMS = {
     "FP8_PER_CHANNEL_PER_TOKEN": Quantization(Format.FP8_CHANNEL),
     "FP8_PB_WO": Quantization(Format.FP8_BLOCK),
     "MXFP8": Quantization(Format.MXFP8),
+    "MXFP4": Quantization(Format.MXFP4),
+    "W4A16_MXFP4": Quantization(Format.MXFP4),
+    "W4A8_MXFP4_FP8": Quantization(Format.MXFP4),
     "NVFP4": Quantization(Format.NVFP4),
     "W4A16_NVFP4": Quantization(Format.NVFP4),
 }
@@ -34,62 +44,164 @@ _COMPRESSED_SCHEMES: dict[tuple[object, ...], Format] = {
 }
 
 
-def read_quantization(config: Any) -> Quantization | None:
-    if not config:
+class _Group(NamedTuple):
+    """Modules that are quantised alike. No targets stands for every linear one.
+
+    The settings are parsed on demand: those of attention, say, may be any at all.
+    """
+
+    targets: Patterns | None
+    parse: Callable[[_Settings], Quantization | None]
+    settings: _Settings
+
+    def quantization(self) -> Quantization | None:
+        return self.parse(self.settings)
+
+    def covers(self, module: str) -> bool:
+        return self.targets is None or module in self.targets
+
+    @property
+    def names_routed_experts(self) -> bool:
+        entries = self.targets.entries if self.targets else ()
+        return any(re.search("(?<!shared_)expert", entry) for entry in entries)
+
+
+class Schemes:
+    """Says how a module is quantised: not at all if it is excluded, or as its first group is."""
+
+    def __init__(self, config: object) -> None:
+        settings = _object("quantization_config", config)
+        if "quantization" in settings:  # as ModelOpt's own file has it
+            settings = {
+                "quant_method": "modelopt",
+                **_object("quantization", settings["quantization"]),
+            }
+        self._excluded = Patterns([e for key in _EXCLUSION_KEYS for e in _list(settings, key, str)])
+        self._groups = _groups(settings) if settings else []
+
+    def of(self, module: str) -> Quantization | None:
+        if module not in self._excluded:
+            for group in self._groups:
+                if group.covers(module):
+                    return group.quantization()
         return None
-    method = config.get("quant_method") if isinstance(config, dict) else config
-    if not isinstance(config, dict) or method not in _METHODS:
-        raise _unsupported("quant_method", method, _METHODS)
-    excluded = [name for key in _EXCLUSION_KEYS for name in config.get(key) or ()]
-    spared = any("shared_expert" in name and "shared_expert_gate" not in name for name in excluded)
-    return replace(_METHODS[method](config), spares_shared_expert=spared)
+
+    def of_experts(self) -> Quantization | None:
+        """The routed experts' usual format, as far as it shows without the tensors' names."""
+        if any(name in self._excluded for name in _TYPICAL_EXPERTS):
+            return None
+        named = [group for group in self._groups if group.names_routed_experts]
+        matching = [group for group in self._groups if any(map(group.covers, _TYPICAL_EXPERTS))]
+        if not (named or matching):
+            return None
+        spared = any(re.search("shared_expert(?!_gate)", e) for e in self._excluded.entries)
+        quantization = (named or matching)[0].quantization()
+        return quantization and replace(quantization, spares_shared_expert=spared)
 
 
-def _fp8(config: Mapping[str, Any]) -> Quantization:
-    block = tuple(config.get("weight_block_size") or ())
+def _groups(config: _Settings) -> list[_Group]:
+    match config.get("quant_method", "modelopt" if "quant_algo" in config else None):
+        case "compressed-tensors":
+            return _compressed_groups(config)
+        case "fp8":
+            return [_Group(None, _fp8, config)]
+        case "modelopt":
+            return _modelopt_groups(config)
+        case "mxfp4":
+            return [_Group(None, lambda _: Quantization(Format.MXFP4), config)]
+        case method:
+            methods = ("compressed-tensors", "fp8", "modelopt", "mxfp4")
+            raise _unsupported("quant_method", method, methods)
+
+
+def _fp8(config: _Settings) -> Quantization:
+    block = tuple(_list(config, "weight_block_size", int))
     if block not in _FP8_BLOCKS:
         raise _unsupported("weight_block_size", block, _FP8_BLOCKS)
-    static = not block and config.get("activation_scheme") == "static"
-    return Quantization(_FP8_BLOCKS[block], static)
+    scheme = config.get("activation_scheme") or "dynamic"
+    if scheme not in ("dynamic", "static"):
+        raise _unsupported("activation_scheme", scheme, ("dynamic", "static"))
+    return Quantization(_FP8_BLOCKS[block], not block and scheme == "static")
 
 
-def _modelopt(config: Mapping[str, Any]) -> Quantization:
-    algorithm = str(config.get("quant_algo")).upper()
-    if algorithm not in _MODELOPT_ALGORITHMS:
-        raise _unsupported("quant_algo", config.get("quant_algo"), _MODELOPT_ALGORITHMS)
-    return _MODELOPT_ALGORITHMS[algorithm]
+def _modelopt_groups(config: _Settings) -> list[_Group]:
+    if config.get("quant_algo") != "MIXED_PRECISION":
+        return [_Group(None, _modelopt, config)]
+    modules: dict[str, list[str]] = {}
+    for name, settings in _object("quantized_layers", config.get("quantized_layers")).items():
+        modules.setdefault(str(_object(name, settings).get("quant_algo")), []).append(name)
+    return [_Group(Patterns(m), _modelopt, {"quant_algo": a}) for a, m in modules.items()]
 
 
-def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
-    def closeness(group: Mapping[str, Any]) -> tuple[bool, bool]:
-        """A group that names the experts outranks one for every Linear."""
-        targets = str(group.get("targets"))
-        return "expert" in targets, "Linear" in targets
+def _modelopt(config: _Settings) -> Quantization | None:
+    algorithm = config.get("quant_algo", "missing")
+    if algorithm is None:  # only the KV cache is quantised
+        return None
+    if str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
+        raise _unsupported("quant_algo", algorithm, _MODELOPT_ALGORITHMS)
+    return _MODELOPT_ALGORITHMS[algorithm.upper()]
 
-    group = max((config.get("config_groups") or {"none": {}}).values(), key=closeness)
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
-    block = tuple(weights.get("block_structure") or ())
-    extent = block or weights.get("group_size")
+
+def _compressed_groups(config: _Settings) -> list[_Group]:
+    """In the order of their precedence: exact names, regular expressions, then every Linear."""
+    _refuse_online_transforms(config)
+    exact, general = [], []
+    regexes: dict[str, _Settings] = {}
+    for name, value in _object("config_groups", config.get("config_groups")).items():
+        settings = _object(name, value)
+        targets = _list(settings, "targets", str)
+        names = Patterns([target for target in targets if not target.startswith("re:")])
+        exact.append(_Group(names, _compressed, settings))
+        regexes |= {target: settings for target in targets if target.startswith("re:")}
+        if "Linear" in targets:
+            general.append(_Group(None, _compressed, settings))
+    patterned = [
+        _Group(Patterns([regex]), _compressed, regexes[regex]) for regex in sorted(regexes)
+    ]
+    return exact + patterned + general
+
+
+def _refuse_online_transforms(config: _Settings) -> None:
+    """A rotation that is folded into the weights is harmless; one of the activations is not."""
+    if re.search("'location': '(input|output)'", str(config.get("transform_config"))):
+        raise CheckpointError("transform_config rotates activations, which is not supported")
+
+
+def _compressed(group: _Settings) -> Quantization | None:
+    weights = _object("weights", group.get("weights"))
+    inputs = _object("input_activations", group.get("input_activations"))
+    if not weights:
+        return None
+    if not weights.get("symmetric", True):
+        raise _unsupported("symmetric", weights["symmetric"], ["true"])
+    extent = tuple(_list(weights, "block_structure", int)) or weights.get("group_size")
     scheme = (
         weights.get("type"),
         weights.get("num_bits"),
         weights.get("strategy") if extent in (None, -1) else extent,
     )
-    if scheme not in _COMPRESSED_SCHEMES:
+    if scheme not in list(_COMPRESSED_SCHEMES):  # a list, as the values need not be hashable
         raise _unsupported("weights' (type, num_bits, scale group)", scheme, _COMPRESSED_SCHEMES)
     format = _COMPRESSED_SCHEMES[scheme]
-    static = inputs is not None and not inputs.get("dynamic")
+    static = bool(inputs) and not inputs.get("dynamic")
     return Quantization(format, static and format in (Format.FP8_TENSOR, Format.FP8_CHANNEL))
 
 
-def _unsupported(key: str, value: object, accepted: Mapping[Any, object]) -> ValueError:
+def _object(key: str, value: object) -> _Settings:
+    if value is not None and not isinstance(value, dict):
+        raise CheckpointError(f"{key} must be a JSON object, got {value!r}")
+    return value or {}
+
+
+def _list(settings: _Settings, key: str, kind: type) -> list[Any]:
+    value = settings.get(key) or []
+    if not isinstance(value, list) or not all(isinstance(entry, kind) for entry in value):
+        raise CheckpointError(
+            f"quantization_config's {key} must be a list of {kind.__name__}; got {value!r}"
+        )
+    return value
+
+
+def _unsupported(key: str, value: object, accepted: Iterable[object]) -> CheckpointError:
     options = ", ".join(map(str, accepted))
-    return ValueError(f"quantization_config's {key} must be one of {options}; got {value!r}")
-
-
-_METHODS: dict[object, Callable[[Mapping[str, Any]], Quantization]] = {
-    "compressed-tensors": _compressed_tensors,
-    "fp8": _fp8,
-    "modelopt": _modelopt,
-    "mxfp4": lambda _: Quantization(Format.MXFP4),
-}
+    return CheckpointError(f"quantization_config's {key} must be one of {options}; got {value!r}")

@@ -1,32 +1,42 @@
-"""One MoE layer's tensors, under each family's names, checked against the config."""
+"""The parts of one MoE layer, under each family's names."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from flashinfer_moe.checkpoints.config import read_description
-from flashinfer_moe.checkpoints.files import Checkpoint, CheckpointError
+from flashinfer_moe.checkpoints.block import Block, Dim
+from flashinfer_moe.checkpoints.config import read_config
+from flashinfer_moe.checkpoints.files import Checkpoint
+from flashinfer_moe.checkpoints.projection import BARE_DATA, MODULE_DATA, Projection
 from flashinfer_moe.experts import Experts
-from flashinfer_moe.model import Routing, Scoring
+from flashinfer_moe.model import Format, Routing, Scoring, Weight, plain_format
+from flashinfer_moe.model.checks import FLOATS
+from flashinfer_moe.model.matrix import COLUMNS, ROWS, Matrix, assemble
+from flashinfer_moe.model.shard import Shard
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-# Only the decoder's own layers: not a vision tower's, nor those of multi-token prediction.
-_ROUTER = re.compile(
-    r"(?P<block>(?:(?:model|backbone|language_model)\.)*layers\.(?P<layer>\d+)\.\w+\.)"
-    r"(?P<router>gate|router|router\.layer)\.weight"
-)
+_FUSED_NAMES = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
 
-# A shape's dimensions, each with the settings that it follows from.
-_Shape = Sequence[tuple[int, str]]
+
+class _Expert(NamedTuple):
+    """Where an expert is stored. Stacked experts share their projections."""
+
+    up: Sequence[Projection]  # gate and up, together or apart
+    down: Projection
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [*self.up, self.down]
 
 
 class LayerReader:
-    """Reads the parts of one layer. Tensors are named relative to its MoE block.
+    """Reads the parts of one layer, or one rank's shard of them.
 
-    `layer=None` is the first layer that has experts; `dtype=None` keeps the experts' own.
+    `layer=None` is the first layer that has experts. `dtype` is that of the weights that are not
+    quantised; None keeps their own, or in a quantised model takes the config's.
     """
 
     def __init__(
@@ -36,60 +46,61 @@ class LayerReader:
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
-        if dtype is not None and dtype not in _FLOATS:
-            raise ValueError(f"dtype must be one of {_FLOATS}, got {dtype!r}")
-        self._model = model = read_description(checkpoint)
-        if model.quantization:
-            raise CheckpointError(
-                f"{checkpoint.source} is quantised to {model.format.value}, and only unquantised "
-                "checkpoints are read: load the original, then quantise its experts"
-            )
-        self._checkpoint, self._device, self._dtype = checkpoint, device, dtype
-        self._block, self._router = _find_block(checkpoint, layer)
-        self._unread = {
-            name.removeprefix(self._block)
-            for name in checkpoint.file_of_tensor
-            if name.startswith(self._block)
-        }
-        self._count = (model.experts, "number of experts")
-        self._hidden = (model.hidden, "hidden_size")
-        self._expert_hidden = (model.latent, "moe_latent_size") if model.latent else self._hidden
+        if dtype is not None and dtype not in FLOATS:
+            raise ValueError(f"dtype must be one of {FLOATS}, got {dtype!r}")
+        model, self._schemes = read_config(checkpoint)
+        self._model = model
+        self._block = Block(checkpoint, layer)
+        self._device = torch.get_default_device() if device is None else torch.device(device)
+        self._dtype = dtype or (model.dtype.dtype if model.quantization else None)
+        self._count = Dim(model.experts, "number of experts")
+        self._hidden = Dim(model.hidden, "hidden_size")
+        self._expert_hidden = Dim(model.latent, "moe_latent_size") if model.latent else self._hidden
 
     def router(self) -> nn.Linear:
-        return self._linear(self._router, self._count, self._hidden, torch.float32)
+        return self._linear(self._block.router, self._count, self._hidden, torch.float32)
 
     def routing(self) -> Routing:
         if self._model.routing.scoring is not Scoring.SIGMOID:
             return self._model.routing
-        bias = self._read(f"{self._router}.e_score_correction_bias", [self._count])
+        name = f"{self._block.router}.e_score_correction_bias"
+        bias = self._block.read(name, FLOATS, [self._count])
         return replace(self._model.routing, bias=self._own(bias, torch.float32))
 
-    def experts(self) -> Experts:
-        if self._model.family == "gpt_oss":
-            return self._gpt_oss_experts()
-        up_name = "experts.gate_up_proj" if self._model.activation.gated else "experts.up_proj"
-        for up, down in (
-            ("input_linear.weight", "output_linear.weight"),
-            (up_name, "experts.down_proj"),
-        ):
-            if up in self._unread:
-                return self._stacked_experts(up, down)
-        names = [f"experts.{expert}" for expert in range(self._model.experts)]
-        return self._separate_experts(
-            names, (self._model.intermediate, "intermediate size"), self._expert_hidden
-        )
+    def experts(self, shard: Shard) -> Experts:
+        experts = self._locate_experts()
+        first = experts[0].down
+        for other in (projection for expert in experts for projection in expert.projections):
+            if other.quantization != first.quantization:
+                raise self._block.error(
+                    other.name,
+                    f"is {_spelt(other)} by the config, but {first.name} is {_spelt(first)}; "
+                    "a layer's routed experts must all be quantised alike",
+                )
+        loaded = self._load(experts, shard)
+        self._block.skip_experts(set(range(len(experts))) - set(shard.experts(len(experts))))
+        return loaded
 
-    def shared_expert(self) -> Experts | None:
+    def shared_expert(self, shard: Shard) -> Experts | None:
         size = self._model.shared_intermediate
         if not size:
             return None
         name = "shared_expert" if self._model.family.startswith("qwen") else "shared_experts"
-        return self._separate_experts([name], (size, "shared expert's size"), self._hidden)
+        expert = self._locate(name, Dim(size, "shared expert's size"), self._hidden)
+        if len({projection.quantization for projection in expert.projections}) == 1:
+            return self._load([expert], shard)
+        # `Experts` have one format, and a single expert costs little in 16 bits.
+        dtype = self._dtype or self._model.dtype.dtype
+        *up, down = (self._own(_whole(p).dequantize(), dtype) for p in expert.projections)
+        for projection in expert.projections:
+            projection.skip_input_scale()
+        whole = Experts(torch.cat(up)[None], down[None], self._model.activation)
+        return whole.shard(shard.rank, shard.ranks, shard.by)
 
     def shared_gate(self) -> nn.Linear | None:
         if not (self._model.shared_intermediate and self._model.family.startswith("qwen")):
             return None
-        return self._linear("shared_expert_gate", (1, "one gate"), self._hidden, torch.float32)
+        return self._linear("shared_expert_gate", Dim(1, "one gate"), self._hidden, torch.float32)
 
     def latent_projections(self) -> tuple[nn.Linear, nn.Linear] | None:
         if not self._model.latent:
@@ -100,107 +111,114 @@ class LayerReader:
         )
 
     def check_all_read(self) -> None:
-        """A tensor left over would be part of the maths that the layer leaves out."""
-        if self._unread:
-            raise CheckpointError(
-                f"{self._block}{min(self._unread)} is in {self._checkpoint.source}, "
-                "but its config describes a layer without it"
-            )
+        self._block.check_all_read()
 
-    def _stacked_experts(self, up: str, down: str) -> Experts:
-        up_shape, down_shape = self._stacked_shapes()
-        w13, w2 = self._read(up, up_shape), self._read(down, down_shape)
-        return Experts(self._own(w13), self._own(w2), activation=self._model.activation)
+    def _locate_experts(self) -> list[_Expert]:
+        model, hidden = self._model, self._expert_hidden
+        size = Dim(model.intermediate, "intermediate size")
+        fused = model.activation.gated and not self._has("experts.up_proj")
+        for up, down in _FUSED_NAMES:
+            if fused and (self._has(up) or self._has(down)):
+                return [self._locate_fused(up, down, size, hidden)] * model.experts
+        if self._has("experts.down_proj"):
+            return [self._locate("experts", size, hidden, self._count)] * model.experts
+        return [self._locate(f"experts.{index}", size, hidden) for index in range(model.experts)]
 
-    def _gpt_oss_experts(self) -> Experts:
-        """Stored transposed, with gate and up alternating; returned in the plain layout."""
-
-        def gate_then_up(rows: Tensor) -> Tensor:
-            return self._own(rows.unflatten(1, (-1, 2)).transpose(1, 2)).flatten(1, 2)
-
-        (count, rows, hidden), (_, _, intermediate) = self._stacked_shapes()
-        return Experts(
-            gate_then_up(self._read("experts.gate_up_proj", [count, hidden, rows]).mT),
-            self._own(self._read("experts.down_proj", [count, intermediate, hidden]).mT),
-            activation=self._model.activation,
-            b13=gate_then_up(self._read("experts.gate_up_proj_bias", [count, rows])),
-            b2=self._own(self._read("experts.down_proj_bias", [count, hidden])),
+    def _locate_fused(self, up: str, down: str, size: Dim, hidden: Dim) -> _Expert:
+        """A stack with gate and up in one tensor. gpt-oss's own parameters alternate them."""
+        interleaved = self._model.family == "gpt_oss" and self._block.has(up, BARE_DATA)
+        transposed = interleaved and not self._block.has(up, ["_blocks"])
+        layout = {"stack": self._count, "transposed": transposed}
+        return _Expert(
+            [self._projection(up, size, hidden, halves=2, interleaved=interleaved, **layout)],
+            self._projection(down, hidden, size, **layout),
         )
 
-    def _stacked_shapes(self) -> tuple[_Shape, _Shape]:
-        size = self._model.intermediate
-        rows = (self._model.up_rows(size), f"intermediate size of {size}")
-        return (
-            [self._count, rows, self._expert_hidden],
-            [self._count, self._expert_hidden, (size, "intermediate size")],
-        )
-
-    def _separate_experts(
-        self, names: Sequence[str], intermediate: tuple[int, str], hidden: tuple[int, str]
-    ) -> Experts:
-        if f"{names[0]}.w1.weight" in self._unread:
-            gate, up, down = "w1", "w3", "w2"
-        else:
-            gate, up, down = "gate_proj", "up_proj", "down_proj"
+    def _locate(self, module: str, size: Dim, hidden: Dim, stack: Dim | None = None) -> _Expert:
+        """An expert whose gate and up are stored apart."""
+        gate, up, down = (f"{module}.{name}" for name in ("w1", "w3", "w2"))
+        if not any(map(self._has, (gate, up, down))):
+            gate, up, down = (f"{module}.{name}_proj" for name in ("gate", "up", "down"))
         halves = (gate, up) if self._model.activation.gated else (up,)
-        w13 = self._stack(
-            [f"{name}.{half}" for name in names for half in halves], intermediate, hidden
+        return _Expert(
+            [self._projection(name, size, hidden, stack=stack) for name in halves],
+            self._projection(down, hidden, size, stack=stack),
         )
-        w2 = self._stack([f"{name}.{down}" for name in names], hidden, intermediate)
-        return Experts(w13.view(len(names), -1, hidden[0]), w2, activation=self._model.activation)
 
-    def _stack(self, modules: Sequence[str], *shape: tuple[int, str]) -> Tensor:
-        """Like torch.stack of the modules' weights, but holding only one of them at a time."""
-        first = self._own(self._read(f"{modules[0]}.weight", shape))
-        stacked = first.new_empty(len(modules), *first.shape)
-        stacked[0] = first
-        for index, module in enumerate(modules[1:], start=1):
-            stacked[index] = self._read(f"{module}.weight", shape)
-        return stacked
+    def _load(self, experts: Sequence[_Expert], shard: Shard) -> Experts:
+        held = shard.experts(len(experts))
+        first = experts[held[0]].up[0]
+        format = self._format(first)
+        features = shard.features(first.rows.size, format)
 
-    def _linear(
-        self, name: str, rows: tuple[int, str], columns: tuple[int, str], dtype: torch.dtype | None
-    ) -> nn.Linear:
-        tensors = {"weight": self._read(f"{name}.weight", [rows, columns])}
-        if f"{name}.bias" in self._unread or self._model.biased:
-            tensors["bias"] = self._read(f"{name}.bias", [rows])
-        linear = nn.Linear(columns[0], rows[0], bias="bias" in tensors, device="meta")
+        def read(expert: int, dim: int) -> list[Matrix]:
+            projections = experts[expert].up if dim == ROWS else [experts[expert].down]
+            matrices = [m for p in projections for m in p.matrices(expert, dim, features)]
+            return matrices if format.quantized else [m.to(format) for m in matrices]
+
+        w13, b13 = assemble(partial(read, dim=ROWS), held, ROWS, self._device)
+        w2, b2 = assemble(partial(read, dim=COLUMNS), held, COLUMNS, self._device)
+        if first.quantization and first.quantization.static_scales:
+            # The tokens are cast once for all the experts, and alike on every rank.
+            up = [p.input_scale(e) for e, expert in enumerate(experts) for p in expert.up]
+            w13 = self._with_input_scale(w13, torch.stack(up).max())
+            down = [experts[e].down.input_scale(e) for e in held]
+            w2 = self._with_input_scale(w2, torch.stack(down))
+        b2 = b2 if shard.adds_down_bias else None
+        return Experts(w13, w2, self._model.activation, b13, b2, held.start).repack()
+
+    def _format(self, projection: Projection) -> Format:
+        if projection.quantization is None:
+            return plain_format(self._dtype) if self._dtype else projection.format
+        if self._dtype == torch.float32:
+            raise ValueError(
+                f"dtype is torch.float32, but {self._block.prefix}{projection.name} is "
+                f"{projection.format}, which takes BF16 or FP16 tokens"
+            )
+        return projection.format
+
+    def _with_input_scale(self, weight: Weight, scale: Tensor) -> Weight:
+        return replace(weight, input_scale=self._own(scale, torch.float32))
+
+    def _linear(self, name: str, rows: Dim, columns: Dim, dtype: torch.dtype | None) -> nn.Linear:
+        """Dequantised if need be. Quantisers pass over most routers without listing them."""
+        plain = self._block.view(self._block.find(name, MODULE_DATA)).dtype in FLOATS
+        quantization = None if plain else self._schemes.of(self._block.prefix + name)
+        biased = self._model.biased or self._block.has(name, [".bias"])
+        projection = Projection(self._block, name, rows, columns, quantization, biased)
+        matrix = _whole(projection)
+        tensors = {"weight": matrix.data if plain else matrix.dequantize()}
+        if not plain:
+            projection.skip_input_scale()
+            dtype = dtype or self._model.dtype.dtype
+        if matrix.bias is not None:
+            tensors["bias"] = matrix.bias
+        linear = nn.Linear(columns.size, rows.size, bias=biased, device="meta")
         linear.load_state_dict({k: self._own(t, dtype) for k, t in tensors.items()}, assign=True)
         return linear.requires_grad_(False)
 
-    def _read(self, name: str, shape: _Shape) -> Tensor:
-        tensor = self._checkpoint.read_tensor(self._block + name)
-        self._unread.discard(name)
-        if tensor.dtype not in _FLOATS:
-            raise CheckpointError(
-                f"{self._block}{name} is {tensor.dtype}, but the config has no quantization_config"
-            )
-        if tensor.shape != tuple(size for size, _ in shape):
-            expected = ", ".join(f"{size} ({origin})" for size, origin in shape)
-            raise CheckpointError(
-                f"{self._block}{name} has shape {list(tensor.shape)}, "
-                f"but the config gives [{expected}]"
-            )
-        return tensor
+    def _projection(self, name: str, rows: Dim, columns: Dim, **layout: Any) -> Projection:
+        quantization = self._schemes.of(self._block.prefix + name)
+        return Projection(
+            self._block, name, rows, columns, quantization, self._model.biased, **layout
+        )
 
-    def _own(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def _has(self, projection: str) -> bool:
+        return self._block.has(projection, MODULE_DATA + BARE_DATA)
+
+    def _own(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         """A dense copy on the device: a view of the file is neither aligned nor ours to change."""
-        dtype = dtype or self._dtype or tensor.dtype
+        dtype = dtype or tensor.dtype
         return torch.empty(tensor.shape, dtype=dtype, device=self._device).copy_(tensor)
 
 
-def _find_block(checkpoint: Checkpoint, layer: int | None) -> tuple[str, str]:
-    """The prefix of a layer's MoE tensors, and its router's name."""
-    matches = filter(None, map(_ROUTER.fullmatch, checkpoint.file_of_tensor))
-    routers = {int(match["layer"]): match for match in matches}
-    if not routers:
-        raise CheckpointError(
-            f"{checkpoint.source} has no router tensor, such as model.layers.0.mlp.gate.weight"
-        )
-    if layer is not None and layer not in routers:
-        raise CheckpointError(
-            f"layer must be one of {checkpoint.source}'s MoE layers, {sorted(routers)}; "
-            f"got {layer!r}"
-        )
-    match = routers[min(routers) if layer is None else layer]
-    return match["block"], match["router"]
+def _whole(projection: Projection) -> Matrix:
+    [matrix] = projection.matrices(0, ROWS, [range(projection.rows.size)])
+    return matrix
+
+
+def _spelt(projection: Projection) -> str:
+    quantization = projection.quantization
+    if quantization is None:
+        return "not quantised"
+    return f"{quantization.format}{' with static scales' if quantization.static_scales else ''}"

@@ -99,7 +99,7 @@ class Weight:
 
     def decode(self, expert: int) -> Tensor:
         """One expert's logical FP32 [N, K] elements times their block scales, without `scale`."""
-        data, scales = self._plain_expert(expert)
+        data, scales = self.plain_expert(expert)
         if scales is not None and self.format is Format.FP8_BLOCK:
             halves = scales.unflatten(0, (1 + self.gated, -1))
             scales = halves.repeat_interleave(FP8_BLOCK_SIZE, dim=1)
@@ -121,14 +121,14 @@ class Weight:
         only_scales_move = _data_layout(layout) == _data_layout(self.layout)
 
         def convert(expert: int) -> tuple[Tensor | None, Tensor | None]:
-            data, scales = _store(*self._plain_expert(expert), self.format, layout)
+            data, scales = _store(*self.plain_expert(expert), self.format, layout)
             return None if only_scales_move else data, scales
 
         data, block_scale = stack_experts(convert, self.num_experts)
         data = self.data if data is None else data
         return replace(self, data=data, block_scale=block_scale, layout=layout)
 
-    def _plain_expert(self, expert: int) -> tuple[Tensor, Tensor | None]:
+    def plain_expert(self, expert: int) -> tuple[Tensor, Tensor | None]:
         """One expert's data and block scales, as the plain layout holds them."""
         layout, data = self.layout, self.data[expert]
         if layout.k_blocked:

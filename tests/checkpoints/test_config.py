@@ -40,6 +40,7 @@ def compressed(weights, inputs=None, **more):
 
 FP8 = {"type": "float", "num_bits": 8, "group_size": None}
 FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+ROTATION = {"config_groups": {"R4": {"apply": [{"targets": ["Linear"], "location": "input"}]}}}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -85,6 +86,12 @@ def test_a_family_fills_in_what_its_config_leaves_out(describe):
         ({"n_group": 3}, "n_group is 3"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method .*got 'gptq'"),
         ({"quantization_config": compressed(FP4 | {"num_bits": 2})}, r"got \('float', 2, 16\)"),
+        ({"quantization_config": "fp8"}, "quantization_config must be a JSON object"),
+        ({"quantization_config": compressed(FP4, ignore="lm_head")}, "ignore must be a list"),
+        ({"quantization_config": compressed(FP4, ignore=["re:*"])}, r"bad pattern 're:\*'"),
+        ({"quantization_config": compressed(FP4, transform_config=ROTATION)}, "transform_config"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": 128}}, "block_size"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, "quant_algo must be one of"),
     ],
 )
 def test_a_bad_key_is_named(describe, changes, message):
@@ -137,6 +144,17 @@ def test_the_group_that_names_the_experts_counts(describe):
     config = compressed(FP8 | {"strategy": "channel"})
     config["config_groups"]["group_1"] = {"targets": ["re:.*mlp.experts.*"], "weights": FP4}
     assert describe(QWEN | {"quantization_config": config}).format is Format.NVFP4
+
+
+def test_experts_that_the_config_passes_over_are_not_quantised(describe):
+    int8 = {"type": "int", "num_bits": 8, "strategy": "channel"}
+    attention = {"config_groups": {"0": {"targets": ["re:.*self_attn.*"], "weights": int8}}}
+    for config in (
+        compressed(int8) | attention,
+        compressed(int8, ignore=["re:.*mlp.*"]),
+        {"quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ):
+        assert describe(QWEN | {"quantization_config": config}) == DESCRIBED
 
 
 def test_modelopt_names_its_format_in_a_file_of_its_own(describe, tmp_path):

@@ -1,29 +1,31 @@
 import json
+import re
 
 import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from flashinfer_moe.checkpoints import CheckpointError
+from flashinfer_moe.checkpoints import Checkpoint, CheckpointError, LayerReader
 from flashinfer_moe.layer import MoELayer
-from tests.checkpoints.tiny_models import HIDDEN, LAYER, MODELS, edit_config, save_tiny_model
+from flashinfer_moe.model.shard import Shard
+from tests.checkpoints.tiny_models import (
+    BLOCK,
+    HIDDEN,
+    LAYER,
+    MODELS,
+    edit_config,
+    edit_tensors,
+    save_tiny_model,
+)
 from tests.support.compare import assert_close_per_token
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BLOCK = f"model.layers.{LAYER}.mlp."
 
 
 def assert_same_layer(layer, expected):
     x = torch.randn(2, 20, HIDDEN)
     assert_close_per_token(layer(x).flatten(0, 1), expected(x).flatten(0, 1), 1e-5)
-
-
-def edit_tensors(folder, changes):
-    """Replace tensors of BLOCK; None removes one."""
-    path = folder / "model.safetensors"
-    tensors = load_file(path) | {BLOCK + name: tensor for name, tensor in changes.items()}
-    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, path)
 
 
 def shard_of(folder):
@@ -59,6 +61,19 @@ def test_from_the_hub_only_the_layers_shards_are_fetched(tmp_path, monkeypatch):
     needed = {file for name, file in shards.items() if name.startswith(BLOCK)}
     assert {file for file in fetched if file.endswith(".safetensors")} == needed
     assert 1 < len(needed) < len(set(shards.values()))
+
+
+def test_a_shard_needs_only_the_files_of_its_experts(tmp_path):
+    save_tiny_model("qwen3", tmp_path, max_shard_size="8KB")
+    expected = MoELayer.from_pretrained(tmp_path, LAYER).experts.shard(1, 3)
+    shards = shard_of(tmp_path)
+    own = {file for name, file in shards.items() if re.match(rf"{BLOCK}experts\.[345]\.", name)}
+    for file in set(shards.values()) - own:
+        (tmp_path / file).unlink()
+    experts = LayerReader(Checkpoint(tmp_path), LAYER, None, None).experts(Shard(1, 3))
+    assert experts.first_expert == 3
+    assert torch.equal(experts.w13.data, expected.w13.data)
+    assert torch.equal(experts.w2.data, expected.w2.data)
 
 
 def test_a_multimodal_checkpoint_gives_its_decoders_layer(tmp_path):
@@ -109,7 +124,7 @@ def test_a_dtype_that_would_need_scales_is_refused(tmp_path):
         ({"n_shared_experts": 1}, r"shared_experts.gate_proj.weight has shape \[64, 64\]"),
         ({"n_shared_experts": 0}, r"shared_experts.down_proj.weight is in .* without it"),
         ({"scoring_func": "softmax"}, r"e_score_correction_bias is in .* without it"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "is quantised to mxfp4"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "makes it mxfp4 and does not"),
     ],
 )
 def test_a_config_at_odds_with_the_tensors_is_refused(changes, message, tmp_path):
@@ -134,6 +149,14 @@ def test_a_wrong_tensor_is_named(name, tensor, problem, tmp_path):
     with pytest.raises(CheckpointError, match=problem) as caught:
         MoELayer.from_pretrained(tmp_path, LAYER)
     assert BLOCK + name in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj", "down_proj_bias"])
+def test_a_missing_stack_is_named(name, tmp_path):
+    save_tiny_model("gpt_oss", tmp_path)
+    edit_tensors(tmp_path, {f"experts.{name}": None})
+    with pytest.raises(CheckpointError, match=rf"has no tensor .*{BLOCK}experts\.{name}( |$)"):
+        MoELayer.from_pretrained(tmp_path, LAYER)
 
 
 @pytest.mark.parametrize("kept_bytes", [None, 0, 100, -1])

@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 transformers = pytest.importorskip("transformers")
 
 HIDDEN, INTERMEDIATE, EXPERTS, LAYER = 64, 32, 8, 1
+BLOCK = f"model.layers.{LAYER}.mlp."
 
 _COMMON = {
     "vocab_size": 32,
@@ -56,10 +58,10 @@ MODELS = {
 }
 
 
-def save_tiny_model(name, folder, **save_options):
+def save_tiny_model(name, folder, changes=None, **save_options):
     """Save a model, and return the forward function of its MoE block in LAYER."""
     model_type, settings = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings)
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings | (changes or {}))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     block = next(
@@ -86,3 +88,17 @@ def edit_config(folder, **changes):
     path = folder / "config.json"
     config = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+def load_tensors(folder):
+    return {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+
+
+def save_tensors(folder, tensors):
+    kept = {name: t.contiguous().clone() for name, t in tensors.items() if t is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+def edit_tensors(folder, changes):
+    """Replace tensors of BLOCK; None removes one."""
+    save_tensors(folder, load_tensors(folder) | {BLOCK + name: t for name, t in changes.items()})

@@ -1,0 +1,239 @@
+"""One stored projection, under each quantiser's names and encodings, as plain matrices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from flashinfer_moe.checkpoints.block import Block, Dim
+from flashinfer_moe.checkpoints.description import Quantization
+from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, ceil_div, codecs, plain_format
+from flashinfer_moe.model.checks import FLOATS
+from flashinfer_moe.model.formats import E4M3
+from flashinfer_moe.model.matrix import Matrix, scale_block
+
+# What follows a projection's name, in the names of its tensors. Some stacks of experts are
+# bare parameters, not modules: theirs are the suffixes without a dot.
+MODULE_DATA, BARE_DATA = (".weight", ".weight_packed"), ("", "_blocks")
+# Multipliers all, whatever their names say.
+_SCALE = (".weight_scale", ".weight_scale_inv", "_scales", "_scale_inv", "_weight_scale")
+_DIVISOR = ".weight_global_scale"
+_GLOBAL_SCALE = (".weight_scale_2", _DIVISOR, "_weight_scale_2")
+_INPUT_SCALE = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
+_BIAS = (".bias", "_bias")
+
+_UE8M0 = (torch.uint8, torch.float8_e8m0fnu)
+_DATA_DTYPES = {Format.MXINT4: (torch.int32,)}
+_SCALE_DTYPES = {
+    Format.FP8_CHANNEL: FLOATS,
+    Format.FP8_BLOCK: (*FLOATS, *_UE8M0),
+    Format.MXFP8: _UE8M0,
+    Format.NVFP4: (E4M3, torch.uint8),
+    Format.MXFP4: _UE8M0,
+    Format.MXINT4: FLOATS,
+}
+_NAN_SCALE_BYTES = {Format.MXFP8: 0xFF, Format.NVFP4: 0x7F, Format.MXFP4: 0xFF}
+_INT4_OFFSETS = 0x88  # stored as value + 8, which is two's complement with the top bit flipped
+
+
+@dataclass(eq=False)
+class Projection:
+    """A matrix of `rows` by `columns`; or one for each expert, or for gate and up. Read lazily."""
+
+    block: Block
+    name: str
+    rows: Dim
+    columns: Dim
+    quantization: Quantization | None
+    biased: bool = False
+    stack: Dim | None = None  # the experts, if the tensors hold all of them
+    halves: int = 1  # 2 if the tensors hold both gate and up
+    interleaved: bool = False  # gate and up rows alternate
+    transposed: bool = False  # the elements and their block scales lie as [columns, rows]
+
+    def matrices(self, expert: int, dim: int, spans: Sequence[range]) -> list[Matrix]:
+        """Those rows or columns of each of an expert's halves."""
+        stored = (self._stored(expert, half) for half in range(self.halves))
+        return [self._decoded(matrix.cut(dim, spans)) for matrix in stored]
+
+    def input_scale(self, expert: int) -> Tensor:
+        """The static scale of an expert's input: the larger, if gate and up have one each."""
+        return self._input_scales[expert if self.stack else 0].max()
+
+    def skip_input_scale(self) -> None:
+        for suffix in (*_INPUT_SCALE, ".input_global_scale"):
+            self.block.skip(self.name + suffix)
+
+    @cached_property
+    def format(self) -> Format:
+        return self.quantization.format if self.quantization else plain_format(self._data.dtype)
+
+    def _stored(self, expert: int, half: int) -> Matrix:
+        index = expert if self.stack else 0
+
+        def rows(tensor: Tensor) -> Tensor:
+            if self.interleaved:
+                return tensor[index, half :: self.halves]
+            return tensor[index].chunk(self.halves)[half]
+
+        return Matrix(
+            self.format,
+            rows(self._data),
+            None if self._block_scales is None else rows(self._block_scales),
+            None if self._scales is None else self._scales[index, half],
+            None if self._biases is None else rows(self._biases),
+        )
+
+    def _decoded(self, matrix: Matrix) -> Matrix:
+        """In our encodings, with its block scales checked. This is what reads them from disk."""
+        format, data, scales = matrix.format, matrix.data, matrix.block_scale
+        if scales is None:
+            return matrix
+        name = self._find(_SCALE)
+        if not format.row_block:
+            scales = codecs.decode_ue8m0(scales) if scales.dtype == torch.uint8 else scales.float()
+            return replace(matrix, block_scale=self._positive(name, scales))
+        if format is Format.MXINT4:
+            data, scales = data ^ _INT4_OFFSETS, scales.bfloat16()
+            valid = scales.isfinite().all()
+        else:
+            valid = scales.max() < _NAN_SCALE_BYTES[format]  # above E4M3's NaN lie its negatives
+        if not valid:
+            raise self.block.error(name, "holds a scale that is NaN or out of range")
+        # A single narrow scale may well underflow to zero.
+        if not scales.any() and data.any():
+            raise self.block.error(name, "holds only zeros")
+        return replace(matrix, data=data, block_scale=scales)
+
+    @cached_property
+    def _data(self) -> Tensor:
+        """[experts, all rows, stored columns]. Like the tensors below, a view of the file."""
+        name = self.block.find(self.name, MODULE_DATA + (BARE_DATA if self.stack else ()))
+        self._check_quantized_as_said(name)
+        if self.quantization is None:
+            return self._read_matrices(name, FLOATS, self._all_rows, self.columns)
+        format = self.quantization.format
+        if self.columns.size % (format.row_block or 1):
+            raise self.block.error(
+                name,
+                f"cannot be {format}: {self.columns.size} ({self.columns.origin}) "
+                f"is no multiple of {format.row_block}",
+            )
+        self._skip_unused(self.quantization)
+        dtypes = _DATA_DTYPES.get(format, (format.dtype,))
+        if name.endswith("_blocks") and format.row_block:
+            blocks = _blocks(self.columns, format.row_block)
+            block = Dim(format.row_block // format.packing, "bytes of a block")
+            data = self._read(name, dtypes, self._all_rows, blocks, block).flatten(2)
+        else:
+            columns = _blocks(self.columns, format.packing * dtypes[0].itemsize)
+            data = self._read_matrices(name, dtypes, self._all_rows, columns)
+        return data.view(torch.uint8)
+
+    @cached_property
+    def _block_scales(self) -> Tensor | None:
+        if self.format not in _SCALE_DTYPES:
+            return None
+        name = self._find(_SCALE)
+        if self.format is Format.FP8_BLOCK and self._tiles_span_halves:
+            raise self.block.error(name, "has tiles that span gate and up, which must share none")
+        height, width = scale_block(self.format)
+        rows = _halves(_blocks(self.rows, height), self.halves)
+        columns = _blocks(self.columns, width) if width else Dim(1, "one for each row")
+        scales = self._read_matrices(name, _SCALE_DTYPES[self.format], rows, columns)
+        return scales.view(torch.uint8) if scales.element_size() == 1 else scales
+
+    @cached_property
+    def _scales(self) -> Tensor | None:
+        if self.format is Format.FP8_TENSOR:
+            return self._scalars(self._find(_SCALE))
+        if self.format is not Format.NVFP4:
+            return None
+        name = self._find(_GLOBAL_SCALE)
+        scales = self._scalars(name)
+        return scales.reciprocal() if name.endswith(_DIVISOR) else scales
+
+    @cached_property
+    def _input_scales(self) -> Tensor:
+        return self._scalars(self._find(_INPUT_SCALE))
+
+    @cached_property
+    def _biases(self) -> Tensor | None:
+        return self._read(self._find(_BIAS), FLOATS, self._all_rows) if self.biased else None
+
+    @property
+    def _all_rows(self) -> Dim:
+        return _halves(self.rows, self.halves)
+
+    @property
+    def _is_bare(self) -> bool:
+        return self.block.has(self.name, BARE_DATA)
+
+    @property
+    def _tiles_span_halves(self) -> bool:
+        """A module's halves were quantised apart and then joined; a bare parameter's were not."""
+        ends_inside = self._is_bare and self.rows.size % FP8_BLOCK_SIZE != 0
+        return self.halves == 2 and (self.interleaved or ends_inside)
+
+    def _check_quantized_as_said(self, name: str) -> None:
+        dtype = self.block.view(name).dtype
+        if self.quantization is None and dtype not in FLOATS:
+            raise self.block.error(
+                name, f"is {dtype}, but no quantization_config covers it, or one excludes it"
+            )
+        if self.quantization is not None and dtype in FLOATS:
+            raise self.block.error(
+                name,
+                f"is {dtype}, but quantization_config makes it {self.quantization.format} "
+                "and does not exclude it",
+            )
+
+    def _skip_unused(self, quantization: Quantization) -> None:
+        """What the maths does not need. Most formats take no static scale of their input."""
+        self.block.skip(f"{self.name}.weight_shape")
+        if quantization.format not in (Format.FP8_TENSOR, Format.FP8_CHANNEL):
+            self.skip_input_scale()
+
+    def _scalars(self, name: str) -> Tensor:
+        """FP32 [experts, halves]. Gate and up may share a scale, and so may a whole stack."""
+        one, each = Dim(1, "one scale"), Dim(self.halves, "gate and up")
+        shapes = [[*self._experts, one], [*self._experts, each], [one]]
+        scales = self._positive(name, self.block.read(name, FLOATS, *shapes).float())
+        return scales.expand(self.stack.size if self.stack else 1, self.halves)
+
+    def _positive(self, name: str, scales: Tensor) -> Tensor:
+        bad = scales[~(scales.isfinite() & (scales > 0))]
+        if len(bad):
+            raise self.block.error(name, f"holds {bad[0]:g}; a scale must be positive and finite")
+        return scales
+
+    @property
+    def _experts(self) -> list[Dim]:
+        return [self.stack] if self.stack else []
+
+    def _read(self, name: str, dtypes: Sequence[torch.dtype], *shape: Dim) -> Tensor:
+        tensor = self.block.read(name, dtypes, [*self._experts, *shape])
+        return tensor if self.stack else tensor[None]
+
+    def _read_matrices(
+        self, name: str, dtypes: Sequence[torch.dtype], rows: Dim, columns: Dim
+    ) -> Tensor:
+        if self.transposed:
+            return self._read(name, dtypes, columns, rows).mT
+        return self._read(name, dtypes, rows, columns)
+
+    def _find(self, suffixes: Sequence[str]) -> str:
+        separator = "_" if self._is_bare else "."
+        return self.block.find(self.name, [s for s in suffixes if s.startswith(separator)])
+
+
+def _blocks(dim: Dim, size: int) -> Dim:
+    if size == 1:
+        return dim
+    return Dim(ceil_div(dim.size, size), f"{dim.origin} of {dim.size} / {size}")
+
+
+def _halves(dim: Dim, halves: int) -> Dim:
+    return dim if halves == 1 else Dim(halves * dim.size, f"{halves} x {dim.origin}")
