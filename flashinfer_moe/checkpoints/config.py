@@ -29,6 +29,11 @@ FAMILIES: dict[str, Mapping[str, object]] = {
     "qwen3_moe": {"norm_topk_prob": False},
     "qwen3_next": {},
 }
+_BLOCK_NAMES = {
+    "granitemoe": "block_sparse_moe",
+    "mixtral": "block_sparse_moe",
+    "nemotron_h": "mixer",
+}
 
 _GATED = {
     "silu": ActivationKind.SWIGLU,
@@ -127,7 +132,7 @@ def _describe(values: Mapping[str, Any], schemes: Schemes) -> ModelDescription:
         ),
         latent=config.size("moe_latent_size", default=0) or None,
         dtype=config.choice(_DTYPES, "dtype", "torch_dtype", default="bfloat16"),
-        quantization=schemes.of_experts(),
+        quantization=schemes.of_experts(_BLOCK_NAMES.get(family, "mlp")),
         family=family,
     )
 

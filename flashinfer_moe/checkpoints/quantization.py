@@ -13,8 +13,6 @@ from flashinfer_moe.model import Format
 _Settings = Mapping[str, Any]
 
 _EXCLUSION_KEYS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-# Of a layer that no config singles out.
-_TYPICAL_EXPERTS = [f"model.layers.999.{block}.experts.0.down_proj" for block in ("mlp", "mixer")]
 
 _FP8_BLOCKS = {
     (): Format.FP8_TENSOR,
@@ -86,13 +84,13 @@ class Schemes:
                     return group.quantization()
         return None
 
-    def of_experts(self) -> Quantization | None:
+    def of_experts(self, block: str) -> Quantization | None:
         """The routed experts' usual format, as far as it shows without the tensors' names."""
-        if any(name in self._excluded for name in _TYPICAL_EXPERTS):
-            return None
+        typical = (f"model.layers.{layer}.{block}.experts.0.down_proj" for layer in range(10))
+        modules = [name for name in typical if name not in self._excluded]
         named = [group for group in self._groups if group.names_routed_experts]
-        matching = [group for group in self._groups if any(map(group.covers, _TYPICAL_EXPERTS))]
-        if not (named or matching):
+        matching = [group for group in self._groups if any(map(group.covers, modules))]
+        if not modules or not (named or matching):
             return None
         spared = any(re.search("shared_expert(?!_gate)", e) for e in self._excluded.entries)
         quantization = (named or matching)[0].quantization()

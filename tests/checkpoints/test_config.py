@@ -133,6 +133,7 @@ def test_an_unreachable_hub_is_reported_as_such(monkeypatch):
         (compressed(FP8 | {"block_structure": [128, 128]}), [Format.FP8_BLOCK]),
         (compressed({"type": "int", "num_bits": 4, "group_size": 32}), [Format.MXINT4]),
         (compressed(FP4, {"dynamic": False}, ignore=["re:.*shared_expert_gate"]), [Format.NVFP4]),
+        (compressed(FP4, ignore=["model.layers.0*", "model.layers.9*", "*mixer*"]), [Format.NVFP4]),
         (compressed(FP4, ignore=["re:.*shared_experts.*"]), [Format.NVFP4, False, True]),
     ],
 )
