@@ -19,11 +19,13 @@ from flashinfer_moe.backends.cuda import (
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan
 from flashinfer_moe.checkpoints import BUILTIN_MODELS, ModelDescription, describe_model
 from flashinfer_moe.jit import JitSpec, parse_arch, target_archs
+from flashinfer_moe.kernels.fp4 import gen_check_module
+from flashinfer_moe.kernels.hardware import HOPPER, hardware, short_name
 from flashinfer_moe.kernels.quantize import quantizer_specs
 from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div
 from flashinfer_moe.model.call import TOKEN_FORMATS
 
-FALLBACK_ARCH = "sm_90a"
+FALLBACK_ARCH = HOPPER
 KERNEL_FORMATS = tuple(format for format in Format if format is not Format.FP32)
 
 # Clamps and biases are run-time values, so SwiGLU's variants serve its clamped form too.
@@ -65,35 +67,32 @@ def select_specs(
     if tensor_parallel < 1 or (tensor_parallel > 1 and model is None):
         raise ValueError(f"tensor_parallel must be 1, or more with a model; got {tensor_parallel}")
     chosen = None if format is None else kernel_format(format)
-    if model is None:
-        shapes = list(_common_shapes(chosen))
-    else:
-        shapes = list(_model_shapes(describe_model(model), chosen, tensor_parallel))
-    # Scales as a checkpoint stores them, and as Experts.repack() leaves them.
-    repacked = [_in_layout(s, Layout(swizzled_scales=True)) for s in shapes if s.format.row_block]
-    foreign = list(_flashinfer_shapes(shapes)) if flashinfer_layouts else []
+    description = None if model is None else describe_model(model)
     tuned = _tuned_plans(tuning) if tuning else []
 
     specs: list[JitSpec] = []
-    targets = [parse_arch(arch) for arch in archs] if archs else _default_archs()
+    # A card looks for its own kernels, never for those of its family (12.0f).
+    named = [parse_arch(arch) for arch in archs] if archs else _default_archs()
+    targets = [arch.replace("f", "a") for arch in named]
     for arch in targets:
-        for shape in shapes:
-            if reason := refusal(shape, arch):
-                raise ValueError(f"cannot build for {arch}: {reason}")
-        # Sizes that do not fit one of FlashInfer's layouts never arrive in it.
-        for shape in (*shapes, *repacked, *(s for s in foreign if not refusal(s, arch))):
-            specs += specs_for_layer(shape, arch) if model else specs_for_all_sizes(shape, arch)
+        if description is None:
+            shapes = list(_common_shapes(arch, chosen))
+        else:
+            shapes = list(_model_shapes(arch, description, chosen, tensor_parallel))
+        for shape in _as_stored(shapes, flashinfer_layouts):
+            specs += specs_for_layer(shape) if model else specs_for_all_sizes(shape)
+            specs += [gen_check_module(arch)] if shape.w4a4 else []
         if model is None or flashinfer_layouts:
             specs += quantizer_specs(arch)
-        specs += [s for p in tuned if not refusal(p.shape, arch) for s in p.specs(arch).values()]
+        specs += [s for p in tuned if p.shape.arch == arch for s in p.specs().values()]
 
     by_name = {spec.name: spec for spec in specs}
     kept: dict[str, JitSpec] = {}
     for glob in [only] if isinstance(only, str) else only or ["*"]:
         matches = [spec for name, spec in by_name.items() if fnmatchcase(name, glob)]
         if not matches and model is None:
-            named = (s for arch in targets for s in _specs_like(glob, arch) if s.name == glob)
-            matches = list(itertools.islice(named, 1))
+            found = (s for arch in targets for s in _specs_like(glob, arch) if s.name == glob)
+            matches = list(itertools.islice(found, 1))
         if not matches:
             raise ValueError(f"only={glob!r} matches no variant; names look like {max(by_name)}")
         kept |= {spec.name: spec for spec in matches}
@@ -118,6 +117,19 @@ def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
     return {shard}
 
 
+def _as_stored(shapes: Sequence[LayerShape], flashinfer_layouts: bool) -> Iterator[LayerShape]:
+    """With scales as a checkpoint stores them, as `repack` leaves them, and as FlashInfer would."""
+    for shape in shapes:
+        if reason := refusal(shape):
+            raise ValueError(f"cannot build for {shape.arch}: {reason}")
+        yield shape
+        if shape.format.row_block:
+            yield _in_layout(shape, Layout(swizzled_scales=True))
+        if flashinfer_layouts:
+            # Sizes that do not fit one of FlashInfer's layouts never arrive in it.
+            yield from itertools.filterfalse(refusal, _flashinfer_shapes(shape))
+
+
 def _default_archs() -> list[str]:
     """The environment may list architectures for other libraries, and a machine may mix GPUs."""
     reasons = {arch: arch_refusal(arch) for arch in target_archs() or [FALLBACK_ARCH]}
@@ -138,12 +150,16 @@ def _tuned_plans(path: Path) -> list[Plan]:
 def _specs_like(name: str, arch: str) -> Iterator[JitSpec]:
     """Variants beyond the common set, but only those that the words of a name leave possible."""
     if not name.startswith(("up_", "down_")):
-        for shape in _in_all_dtypes(_common_shapes(None, [ActivationKind.SWIGLU])):
-            yield from specs_for_all_sizes(shape, arch)
+        if hardware(arch).fp4_mma:
+            yield gen_check_module(arch)
+        for shape in _in_all_dtypes(_common_shapes(arch, None, [ActivationKind.SWIGLU])):
+            yield from specs_for_all_sizes(shape)
         return
     activations = [kind for kind in ActivationKind if f"_{kind}_" in name]
-    formats = [format for format in KERNEL_FORMATS if f"{arch.replace('_', '')}_{format}_" in name]
-    shapes = [s for f in formats for s in _common_shapes(f, activations or [ActivationKind.SWIGLU])]
+    formats = [format for format in KERNEL_FORMATS if f"{short_name(arch)}_{format}_" in name]
+    shapes = [
+        s for f in formats for s in _common_shapes(arch, f, activations or [ActivationKind.SWIGLU])
+    ]
     for shape in _in_all_dtypes(shapes):
         if shape.quantized_tokens:  # they change no GEMM
             continue
@@ -154,21 +170,23 @@ def _specs_like(name: str, arch: str) -> Iterator[JitSpec]:
         # A name ends in its tile's.
         tactics = {t.tile: t for size in sizes for t in all_offered(size) if t.tile.name in name}
         for tactic, layout in itertools.product(tactics.values(), _all_layouts(shape.format)):
-            if not refusal(laid_out := _in_layout(shape, layout), arch):
-                yield from make_plan(laid_out, 1, (tactic, tactic)).specs(arch).values()
+            if not refusal(laid_out := _in_layout(shape, layout)):
+                yield from make_plan(laid_out, 1, (tactic, tactic)).specs().values()
 
 
 def _common_shapes(
-    format: Format | None, activations: Sequence[ActivationKind] = _COMMON_ACTIVATIONS
+    arch: str, format: Format | None, activations: Sequence[ActivationKind] = _COMMON_ACTIVATIONS
 ) -> Iterator[LayerShape]:
     for weights in [format] if format else KERNEL_FORMATS:
         for activation in activations:
             # The sizes only have to suit every format and layout.
-            yield from _in_format(LayerShape(2048, 1024, 128, 8, weights, activation), weights)
+            yield from _in_format(
+                LayerShape(2048, 1024, 128, 8, weights, activation, arch), weights
+            )
 
 
 def _model_shapes(
-    model: ModelDescription, format: Format | None, ranks: int
+    arch: str, model: ModelDescription, format: Format | None, ranks: int
 ) -> Iterator[LayerShape]:
     quantization = model.quantization
     routed = LayerShape(
@@ -178,6 +196,7 @@ def _model_shapes(
         model.routing.slots,
         model.format,
         model.activation.kind,
+        arch,
         static_scales=bool(quantization and quantization.static_scales),
         dtype=model.dtype,
     )
@@ -193,12 +212,18 @@ def _model_shapes(
             yield replace(shape, intermediate=size)
 
 
-def _flashinfer_shapes(shapes: Sequence[LayerShape]) -> Iterator[LayerShape]:
+def _flashinfer_shapes(shape: LayerShape) -> Iterator[LayerShape]:
     """Those calls fold their scales together, and may bring tokens that are already quantised."""
-    for shape in shapes:
-        for layout in _FLASHINFER_LAYOUTS.get(shape.format, ()):
-            for tokens in _token_formats(shape.format):
-                yield replace(_in_layout(shape, layout), quantized_tokens=tokens, folded=True)
+    for layout in _FLASHINFER_LAYOUTS.get(shape.format, ()):
+        for tokens in _token_formats(shape.format):
+            yield replace(_in_layout(shape, layout), quantized_tokens=tokens, folded=True)
+    yield from _with_fp4_activations(shape)
+
+
+def _with_fp4_activations(shape: LayerShape) -> Iterator[LayerShape]:
+    """As B12x's calls have it, if they can."""
+    if hardware(shape.arch).fp4_mma and shape.format in (Format.NVFP4, Format.MXFP4):
+        yield replace(_in_layout(shape, _SWIZZLED[-1]), dtype=Format.BF16, w4a4=True)
 
 
 def _token_formats(weights: Format) -> list[Format | None]:
@@ -211,6 +236,7 @@ def _in_all_dtypes(shapes: Iterable[LayerShape]) -> Iterator[LayerShape]:
         dtypes = (Format.BF16, Format.FP16) if shape.format.quantized else (shape.format,)
         for dtype, tokens in itertools.product(dtypes, _token_formats(shape.format)):
             yield replace(shape, dtype=dtype, quantized_tokens=tokens)
+        yield from _with_fp4_activations(shape)
 
 
 def _all_layouts(format: Format) -> Iterator[Layout]:

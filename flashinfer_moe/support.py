@@ -38,4 +38,4 @@ def why_unsupported(
         return str(error)
     dtype = Format.BF16 if weights.quantized else weights
     sizes = (hidden_size, intermediate_size, num_experts, top_k)
-    return refusal(LayerShape(*sizes, weights, kind, dtype=dtype), target)
+    return refusal(LayerShape(*sizes, weights, kind, target, dtype=dtype))

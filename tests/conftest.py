@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from flashinfer_moe.backends.cuda.device import RUN_AS_VARIABLE, device_of
+from flashinfer_moe.backends.cuda.fp4 import runs_w4a4
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -11,6 +14,22 @@ def pytest_runtest_setup(item):
 def device(request):
     """Runs a test on the reference backend, and again on the kernels."""
     return request.param
+
+
+@pytest.fixture
+def run_as(monkeypatch):
+    """Has the GPU stand in for another architecture, for the rest of a test."""
+
+    def forget():
+        device_of.cache_clear()
+        runs_w4a4.cache_clear()
+
+    def stand_in(arch):
+        monkeypatch.setenv(RUN_AS_VARIABLE, arch)
+        forget()
+
+    yield stand_in
+    forget()
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ def selected(**selection):
 
 
 def launched(experts, slots, dtype=torch.bfloat16):
-    return {spec.name for spec in specs_for_layer(LayerShape.of(experts, slots, dtype), ARCH)}
+    return {spec.name for spec in specs_for_layer(LayerShape.of(experts, slots, dtype, ARCH))}
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +123,8 @@ def test_only_is_a_glob(common_set):
     ],
 )
 def test_only_finds_any_variant_by_its_whole_name(format, activation, layout, dtype, common_set):
-    shape = LayerShape.of(random_experts(format, activation, layout=layout), 2, dtype)
-    rare = [s for s in specs_to_search(shape, ARCH, [1, 4096], 4096) if s.name not in common_set]
+    shape = LayerShape.of(random_experts(format, activation, layout=layout), 2, dtype, ARCH)
+    rare = [s for s in specs_to_search(shape, [1, 4096], 4096) if s.name not in common_set]
     assert rare
     for spec in {spec.name.partition("_")[0]: spec for spec in rare}.values():
         assert select_specs([ARCH], only=spec.name) == [spec]
@@ -151,8 +151,8 @@ def test_an_architecture_without_kernels_is_refused():
 
 
 def test_such_an_architecture_is_skipped_unless_it_was_asked_for(monkeypatch):
-    monkeypatch.setenv("FLASHINFER_MOE_ARCH_LIST", "8.0 9.0a")
-    with pytest.warns(UserWarning, match="skipped sm_80"):
+    monkeypatch.setenv("FLASHINFER_MOE_ARCH_LIST", "7.5 9.0a")
+    with pytest.warns(UserWarning, match="skipped sm_75"):
         assert [spec.arch for spec in select_specs(only="sort_*")] == [ARCH]
-    with pytest.raises(ValueError, match="cannot build for sm_80"):
-        select_specs(["8.0", "9.0a"], only="sort_*")
+    with pytest.raises(ValueError, match="cannot build for sm_75"):
+        select_specs(["7.5", "9.0a"], only="sort_*")

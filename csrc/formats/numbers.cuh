@@ -12,6 +12,8 @@ DEVICE float divide(float x, float y, float reciprocal) {
 }
 
 struct Bf16 {
+  static constexpr u32 kSigns = 0x80008000;
+
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -20,12 +22,18 @@ struct Bf16 {
   static DEVICE float2 unpack(u32 pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   }
-  // Both keep subnormal values.
+  // These keep subnormal values. Ampere and Ada have only the first.
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
   static DEVICE u32 multiply(u32 a, u32 b) {
+    if (!kHasHopperInstructions) return multiply_add(a, b, kSigns);
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
   static DEVICE u32 subtract(u32 a, u32 b) {
+    if (!kHasHopperInstructions) return multiply_add(a, power_of_two_pair(0), b ^ kSigns);
     asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
@@ -53,11 +61,13 @@ struct E4m3 {
 
   // Saturates at kLargest.
   static DEVICE u32 pack(float low, float high) {
+    if (!kHasAdaInstructions) return encode(low) | encode(high) << 8;
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
   }
   static DEVICE float2 unpack(u32 pair) {
+    if (!kHasAdaInstructions) return {decode(pair), decode(pair >> 8)};
     u32 halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(pair)));
     return Fp16::unpack(halves);
@@ -65,6 +75,23 @@ struct E4m3 {
   // The scale that fits values up to `amax`. The floor keeps its reciprocal finite.
   static DEVICE float scale_for(float amax) {
     return fmaxf(divide(amax, kLargest, 1 / kLargest), 0x1p-126f);
+  }
+
+ private:
+  // The twins of the two conversions. A code's bits, read as FP32, are worth 2^-120 of it.
+  static constexpr u32 kNan = 0x7f;
+
+  static DEVICE u32 encode(float value) {
+    const float size = fminf(fabsf(value), kLargest);
+    // Beside 2^20 times its power of two, a value keeps three bits. Subnormals share one power.
+    const float rounder =
+        fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000), 0x1p-6f) * 0x1p20f;
+    const u32 code = __float_as_uint((size + rounder - rounder) * 0x1p-120f) >> 20;
+    return value != value ? kNan : code | (__float_as_uint(value) >> 24 & 0x80);
+  }
+  static DEVICE float decode(u32 code) {
+    const float value = __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
+    return (code & 0x7f) == kNan ? __uint_as_float(0x7fffffff) : value;
   }
 };
 
@@ -120,6 +147,14 @@ struct Chunk {
     float largest = 0;
 #pragma unroll
     for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
+
+  // The bits of `amax`, but a NaN is the largest. So it reaches a scale, where fmaxf would hide it.
+  DEVICE u32 amax_bits() const {
+    u32 largest = 0;
+#pragma unroll
+    for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffff);
     return largest;
   }
 };

@@ -5,28 +5,35 @@
 
 // How weights reach the tensor cores.
 enum class Path {
-  kDirect,    // as stored; any scale is applied in the epilogue
-  kPromoted,  // as stored; each 128 of K is scaled and added to the FP32 sum
-  kDecoded,   // decoded to BF16 in registers
+  kDirect,       // as stored; any scale is applied in the epilogue
+  kPromoted,     // as stored; each 128 of K is scaled and added to the FP32 sum
+  kDecoded,      // decoded to BF16 in registers
+  kBlockScaled,  // as stored, beside 4-bit tokens; the MMA applies the scales of both
 };
 
-template <Path kHow, int kWeightBits>
+template <Path kHow, int kWeightBits, class MmaOperand = Bf16>
 struct WeightFormat {
+  using Operand = MmaOperand;
   static constexpr Path kPath = kHow;
   static constexpr int kBits = kWeightBits;
 
   static constexpr bool kChannelScales = false;
   static constexpr float kCorrection = 1;  // what the epilogue still has to multiply by
-  // Decoded formats: one scale of kScaleBytes for every kScaleSpan weights of a row.
+  // Narrow blocks: one scale of kScaleBytes for every kScaleSpan weights of a row.
   static constexpr int kScaleBytes = 1, kScaleSpan = 32;
 };
 
 struct Bf16Weights : WeightFormat<Path::kDirect, 16> {};
-struct Fp16Weights : WeightFormat<Path::kDirect, 16> {};
-struct Fp8TensorWeights : WeightFormat<Path::kDirect, 8> {};
-struct Fp8BlockWeights : WeightFormat<Path::kPromoted, 8> {};
-struct Fp8ChannelWeights : WeightFormat<Path::kDirect, 8> {
+struct Fp16Weights : WeightFormat<Path::kDirect, 16, Fp16> {};
+struct Fp8TensorWeights : WeightFormat<Path::kDirect, 8, E4m3> {};
+struct Fp8BlockWeights : WeightFormat<Path::kPromoted, 8, E4m3> {};
+struct Fp8ChannelWeights : WeightFormat<Path::kDirect, 8, E4m3> {
   static constexpr bool kChannelScales = true;
+};
+
+struct Mxfp4W4a4Weights : WeightFormat<Path::kBlockScaled, 4, E2m1> {};
+struct Nvfp4W4a4Weights : Mxfp4W4a4Weights {
+  static constexpr int kScaleSpan = 16;
 };
 
 // A thread's share of 16 rows by 64 columns, as the A operands of four MMAs. It holds 16 columns

@@ -5,6 +5,7 @@
 #include "formats/numbers.cuh"
 #include "gemm/params.cuh"
 #include "ptx/store.cuh"
+#include "quantize/fp4_rows.cuh"
 
 DEVICE u8* output_at(const GemmParams& params, u32 row, u32 byte) {
   return params.output + byte + u64{row} * params.output_stride;
@@ -41,5 +42,17 @@ struct StoreBlockFp8 {
     if (valid && column % kSpan == 0) {
       params.output_scales[u64{column / kSpan} * params.output_scale_stride + row] = scale;
     }
+  }
+};
+
+// The values are already divided by any global scale.
+template <class Recipe>
+struct StoreFp4 {
+  using Number = Bf16;
+  static constexpr int kSpan = Recipe::kBlock;
+
+  static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
+    store_fp4<Recipe>(output_at(params, row, 0), params.features, column,
+                      Chunk::unpack<Bf16>(chunk), 1, valid);
   }
 };

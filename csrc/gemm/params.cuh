@@ -16,7 +16,7 @@ struct PerExpert {
 enum Scalar {
   kGateScale,  // global weight scales; equal unless the GEMM is gated
   kUpScale,
-  kInputScale,  // the static scale of FP8 tokens
+  kInputScale,  // the static scale of FP8 or NVFP4 tokens
   kMultiplier,  // the activation is multiplied by this, and divided by the next two
   kDivisor,
   kOutputScale,
@@ -42,7 +42,7 @@ struct GemmParams {
   const int* token_of_row;
   const int* slot_of_row;
 
-  const u8* input;            // by token
+  const u8* input;            // by token or by row
   const float* input_scales;  // block FP8: one for each 128 columns
   const float* row_scales;    // optional: one for each row of `input`
   const float* slot_scales;   // optional: routing weights that apply to the input
@@ -63,5 +63,10 @@ struct GemmParams {
   int prefetch_bytes;  // of weights, by each multiprocessor
   int raw_units;
   Dtype bias_dtype;
+
+  // In place of `weights`, without TMA. Each block of columns counts as a matrix.
+  const u8* weight_data;
+  i64 weight_matrix_stride, weight_row_stride;  // bytes
+  int weight_bytes;                             // of one row, over all its blocks
 };
 static_assert(sizeof(GemmParams::scalars) == kScalars * sizeof(PerExpert));

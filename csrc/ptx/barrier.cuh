@@ -23,7 +23,9 @@ class MemoryBarrier {
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     // TMA and the cluster's other blocks must see it too.
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if constexpr (kHasHopperInstructions) {
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
   }
 
   DEVICE void arrive() {
@@ -47,14 +49,29 @@ class MemoryBarrier {
 
   // Returns once the phase of this parity has ended.
   DEVICE void wait(u32 parity) {
-    asm volatile(
-        "{ .reg .pred done;"
-        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-        "@!done bra retry; }" ::"r"(address()),
-        "r"(parity)
-        : "memory");
+    if constexpr (kHasHopperInstructions) {
+      asm volatile(
+          "{ .reg .pred done;"
+          "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+          "@!done bra retry; }" ::"r"(address()),
+          "r"(parity)
+          : "memory");
+    } else {
+      while (!has_ended(parity)) __nanosleep(20);  // spinning would take the others' issue slots
+    }
   }
 
  private:
+  DEVICE bool has_ended(u32 parity) const {
+    u32 done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   u64 state_;
 };

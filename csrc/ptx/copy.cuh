@@ -13,6 +13,16 @@ DEVICE void copy_16_bytes(u32 destination, const void* source, bool enabled, boo
       : "memory");
 }
 
+// For a long row that later copies go on with: L2 fetches two lines at a time. There is no eviction
+// policy, since ptxas 13.0 makes an illegal instruction of it.
+DEVICE void stream_16_bytes(u32 destination, const void* source, bool blank) {
+  asm volatile(
+      "{ .reg .pred blank; setp.ne.b32 blank, %2, 0;"
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, blank; }" ::"r"(destination),
+      "l"(source), "r"(int(blank))
+      : "memory");
+}
+
 DEVICE void copy_word(u32 destination, const void* source, bool enabled) {
   asm volatile(
       "{ .reg .pred enabled; setp.ne.b32 enabled, %2, 0;"

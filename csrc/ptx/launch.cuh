@@ -8,14 +8,12 @@
 
 // Returns once the previous kernel has ended and its writes are visible.
 DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kHasHopperInstructions) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Lets the next kernel start early. It publishes nothing.
 DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  if constexpr (kHasHopperInstructions) {
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  }
 }

@@ -13,6 +13,24 @@ CONSTEXPR u32 swizzled(u32 row, u32 column) {
   return row * kRowBytes + (column ^ (row * kChunks / 8 % kChunks * 16));
 }
 
+// Loads kCount 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix
+// l / 8, and gets word l % 4 of row l / 4 of each.
+template <int kCount>
+DEVICE void load_matrices(u32 address, u32* matrices) {
+  if constexpr (kCount == 2) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(matrices[0]), "=r"(matrices[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    static_assert(kCount == 4);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
 // Stores kCount 8x8 matrices of 16-bit values, transposed. Lane l gives the address of row l % 8
 // of matrix l / 8.
 template <int kCount>

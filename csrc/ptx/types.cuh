@@ -1,6 +1,8 @@
 // Basic types and arithmetic. No source includes a toolkit header, so NVRTC alone can build them.
 #pragma once
 
+#include "ptx/features.cuh"
+
 #define DEVICE __device__ __forceinline__
 #define CONSTEXPR __host__ __device__ constexpr
 

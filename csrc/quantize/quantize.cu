@@ -42,13 +42,9 @@ DEVICE u32 quantize_block(const QuantizeParams& params, i64 row, int block) {
   float global_scale = params.global_scale ? *params.global_scale : 1;
   if (params.inverted) global_scale = 1 / global_scale;
 
-  // Compared as integers, a NaN is the largest. So it reaches the scale, where fmaxf would hide it.
   u32 amax = 0;
 #pragma unroll
-  for (const Chunk& chunk : chunks) {
-#pragma unroll
-    for (const float value : chunk.values) amax = max(amax, __float_as_uint(value) & 0x7fffffff);
-  }
+  for (const Chunk& chunk : chunks) amax = max(amax, chunk.amax_bits());
   const u32 scale = Recipe::scale(__uint_as_float(amax), global_scale);
 
   struct alignas(Recipe::kBlock / 2) BlockCodes {

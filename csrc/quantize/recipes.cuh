@@ -39,13 +39,16 @@ struct Nvfp4 {
   static DEVICE u32 scale(float amax, float global_scale) {
     return E4m3::pack(global_scale * amax / kLargestE2m1, 0);
   }
-  static DEVICE Codes encode(const Chunk& chunk, u32 scale, float global_scale) {
+  static DEVICE Chunk in_steps(const Chunk& chunk, u32 scale, float global_scale) {
     const float step = E4m3::unpack(scale).x;
-    if (step == 0) return 0;
+    if (step == 0) return {};
     Chunk steps = chunk.times(global_scale);
 #pragma unroll
     for (float& value : steps.values) value /= step;
-    return to_e2m1(steps);
+    return steps;
+  }
+  static DEVICE Codes encode(const Chunk& chunk, u32 scale, float global_scale) {
+    return to_e2m1(in_steps(chunk, scale, global_scale));
   }
 };
 
@@ -54,8 +57,11 @@ struct Mxfp4 {
   using Codes = u32;
 
   static DEVICE u32 scale(float amax, float) { return encode_ue8m0(amax / kLargestE2m1); }
+  static DEVICE Chunk in_steps(const Chunk& chunk, u32 scale, float) {
+    return chunk.times(ue8m0_reciprocal(scale));
+  }
   static DEVICE Codes encode(const Chunk& chunk, u32 scale, float) {
-    return to_e2m1(chunk.times(ue8m0_reciprocal(scale)));
+    return to_e2m1(in_steps(chunk, scale, 1));
   }
 };
 

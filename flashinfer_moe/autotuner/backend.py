@@ -40,7 +40,11 @@ def run(call: Call) -> Tensor | Unfinalized:
 def warmup(
     experts: ExpertSet, slots: int, routed_experts: int, max_tokens: int, dtype: torch.dtype
 ) -> None:
-    layer = card_name(experts.device), LayerShape.of(experts, slots, dtype, routed_experts)
+    place = experts.device
+    layer = (
+        card_name(place),
+        LayerShape.of(experts, slots, dtype, device_of(place).arch, routed_experts),
+    )
     plans = _winners(AutoTuner.get()).plans(max_tokens)
     tuned = [plan for card, plan in plans if (card, plan.shape) == layer]
     cuda.warmup(experts, slots, routed_experts, max_tokens, dtype, tuned)
@@ -67,10 +71,10 @@ def tune(
 def specs_to_tune(call: Call, buckets: Sequence[int]) -> list[JitSpec]:
     """What `tune` will launch."""
     place = call.experts.device
-    shape, arch = cuda.shape_of(call), device_of(place).arch
-    cuda.check_runs(shape, arch)
+    shape = cuda.shape_of(call)
+    cuda.check_runs(shape)
     known = _winners(AutoTuner.get()).buckets(card_name(place), shape)
-    return search.specs_to_search(shape, arch, sorted({*buckets} - {*known}), max(buckets))
+    return search.specs_to_search(shape, sorted({*buckets} - {*known}), max(buckets))
 
 
 def _tune_if_possible(tuner: AutoTuner, call: Call, buckets: Sequence[int]) -> None:

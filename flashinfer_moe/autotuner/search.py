@@ -22,9 +22,7 @@ def buckets_up_to(max_tokens: int) -> list[int]:
     return sorted({*(1 << power for power in range(max_tokens.bit_length())), max_tokens})
 
 
-def specs_to_search(
-    shape: LayerShape, arch: str, buckets: Iterable[int], max_tokens: int
-) -> list[JitSpec]:
+def specs_to_search(shape: LayerShape, buckets: Iterable[int], max_tokens: int) -> list[JitSpec]:
     """Every kernel that a search may launch, so that one build can make them all."""
     plans = []
     for bucket in buckets:
@@ -32,7 +30,7 @@ def specs_to_search(
         pairs = [(tactic, down[0]) for tactic in up] + [(up[0], tactic) for tactic in down]
         plans += [make_plan(shape, bucket, pair) for pair in pairs]
         plans += [make_plan(shape, count) for side in _probes(bucket, max_tokens) for count in side]
-    return list({spec.name: spec for plan in plans for spec in plan.specs(arch).values()}.values())
+    return list({spec.name: spec for plan in plans for spec in plan.specs().values()}.values())
 
 
 @dataclass(frozen=True)

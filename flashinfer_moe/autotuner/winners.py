@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from flashinfer_moe import kernels
 from flashinfer_moe.autotuner.file import Choice, Key, spell
-from flashinfer_moe.backends.cuda import LayerShape, Tactics, tiles
+from flashinfer_moe.backends.cuda import LayerShape, Tactics, refusal, tiles
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan
+from flashinfer_moe.kernels.hardware import is_arch
 from flashinfer_moe.kernels.source import CSRC
 
 OP = "moe"
@@ -117,9 +118,9 @@ def is_offered(shape: LayerShape, tokens: int, tactics: Tactics) -> bool:
 @functools.cache
 def kernel_source() -> str:
     """A digest of the device code, of what configures it, and of the defaults that were beaten."""
-    generators = Path(kernels.__file__).parent.glob("*.py")
+    modules = [path for part in (kernels, tiles) for path in Path(part.__path__[0]).glob("*.py")]
     digest = hashlib.sha256()
-    for path in (*sorted(CSRC.rglob("*.cu*")), *sorted(generators), Path(tiles.__file__)):
+    for path in (*sorted(CSRC.rglob("*.cu*")), *sorted(modules)):
         digest.update(path.read_text(encoding="utf-8").encode())
     return digest.hexdigest()[:16]
 
@@ -161,11 +162,13 @@ def _decode_shape(problem: str) -> LayerShape:
         raise ValueError("a layer that this release cannot describe") from None
     if not all((shape.hidden, shape.intermediate, shape.experts, shape.slots)):
         raise ValueError("a layer with a size of zero")
+    if not is_arch(shape.arch) or refusal(shape):
+        raise ValueError("a layer that this release cannot run")
     return shape
 
 
 def _build(kind: Any, value: Any) -> Any:
-    """The value of that type which some JSON spells: a dataclass, enum, bool, size or None."""
+    """The value of that type which some JSON spells: a dataclass, word, bool, size or None."""
     if options := typing.get_args(kind):  # X | None
         return None if value is None else _build(options[0], value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

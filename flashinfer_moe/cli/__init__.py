@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from flashinfer_moe.cli import bench, demo, environment, modules, tune
+from flashinfer_moe.cli import bench, demo, environment, modules, selftest, tune
 from flashinfer_moe.cli.output import explaining_errors
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    selftest.selftest,
     bench.bench,
     tune.tune,
     modules.prebuild,

@@ -8,13 +8,14 @@ import torch
 from typer import Option
 
 from flashinfer_moe.backends.cuda import LayerShape, refusal, specs_for_layer
+from flashinfer_moe.backends.cuda.device import device_of
 from flashinfer_moe.benchmarking import Rates, Workload, token_errors
 from flashinfer_moe.catalogue import FALLBACK_ARCH, kernel_format
 from flashinfer_moe.checkpoints import BUILTIN_MODELS, describe_model
 from flashinfer_moe.cli import options
 from flashinfer_moe.cli.bench import print_cells, time_layer
 from flashinfer_moe.cli.output import build_with_progress
-from flashinfer_moe.jit import cache_dir, parse_arch
+from flashinfer_moe.jit import cache_dir
 from flashinfer_moe.layer import MoELayer
 
 
@@ -31,7 +32,7 @@ def demo(
     workload, origin = _load(model, layer, format, "cuda" if on_gpu else "cpu")
     print(f"Layer    {model}, {origin}\n         {workload}")
     if on_gpu:
-        arch = parse_arch(torch.cuda.get_device_capability())
+        arch = device_of(workload.experts.device).arch
         print(f"Device   {torch.cuda.get_device_name()}", flush=True)
     else:
         arch = FALLBACK_ARCH
@@ -71,10 +72,10 @@ def _load(model: str, layer: int | None, format: str | None, device: str) -> tup
 
 
 def _compile(workload: Workload, arch: str, tokens: int) -> None:
-    shape = LayerShape.of(workload.experts, workload.routing.slots, workload.dtype)
-    if reason := refusal(shape, arch):
+    shape = LayerShape.of(workload.experts, workload.routing.slots, workload.dtype, arch)
+    if reason := refusal(shape):
         raise ValueError(f"this layer cannot run on {arch}: {reason}")
-    specs = specs_for_layer(shape, arch, tokens)
+    specs = specs_for_layer(shape, tokens)
     began = time.perf_counter()
     compiled = build_with_progress(specs)
     print(

@@ -31,8 +31,12 @@ def show_config(json: options.Json = False) -> None:
 
 def collect_env(json: options.Json = False) -> None:
     """Show what a bug report needs: the configuration, GPUs, packages and variables."""
+    _show(bug_report(), json)
+
+
+def bug_report() -> dict[str, object]:
     installed = {str(d.metadata["Name"]).lower(): d.version for d in metadata.distributions()}
-    report = _config() | {
+    return _config() | {
         "python": platform.python_version(),
         "platform": platform.platform(),
         "torch_cuda": torch.version.cuda,
@@ -40,7 +44,6 @@ def collect_env(json: options.Json = False) -> None:
         "packages": _matching(installed, _PACKAGES),
         "variables": _matching(os.environ, _VARIABLES),
     }
-    _show(report, json)
 
 
 def _config() -> dict[str, object]:
@@ -54,7 +57,11 @@ def _matching(values: Mapping[str, str], pattern: re.Pattern[str]) -> dict[str, 
 def _show(report: Mapping[str, object], json: bool) -> None:
     if json:
         print_json(report)
-        return
+    else:
+        print_report(report)
+
+
+def print_report(report: Mapping[str, object]) -> None:
     width = max(map(len, report)) + 2
     for key, value in report.items():
         if isinstance(value, dict):

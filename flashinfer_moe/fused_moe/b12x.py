@@ -98,6 +98,11 @@ class _Recipe:
         w1_scale = None if input_global_scale is None else w1_alpha
         return w1_scale, w2_alpha, fc2_input_scale
 
+    def token_divisor(self, scales: _Scales) -> Tensor | None:
+        if self.mode != "nvfp4":
+            return None
+        return scales.w1_alpha if scales.input_global_scale is None else scales.input_global_scale
+
 
 @dataclass
 class _Layer:
@@ -150,9 +155,22 @@ class _Layer:
             checks.check_per_expert("input_global_scale", unused, sizes.experts, experts.device)
         elif w1_scale is None:
             checks.check_per_expert("w1_alpha", scales.w1_alpha, sizes.experts, experts.device)
-        result = ops.execute(Call(tokens, experts, choice, self.output_dtype, out))
+        w4a4 = self.recipe.mode != "w4a16" and _runs_w4a4(experts.device)
+        divisor = self.recipe.token_divisor(scales) if w4a4 else None
+        call = Call(tokens, experts, choice, self.output_dtype, out, w4a4=w4a4, fp4_divisor=divisor)
+        result = ops.execute(call)
         assert isinstance(result, Tensor)
         return result
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _runs_w4a4(device: torch.device) -> bool:
+    """Without a 4-bit MMA, quantising the activations would only lose accuracy."""
+    if device.type != "cuda":
+        return False
+    from flashinfer_moe.backends.cuda.fp4 import runs_w4a4  # late, as it loads the CUDA backend
+
+    return runs_w4a4(device)
 
 
 @remembered_by_metadata
@@ -204,6 +222,7 @@ def b12x_fused_moe(
     Block scales are the views that `convert_sf_to_mma_layout` returns. An expert computes
     `w2_alpha * W2 act(w1_alpha * W1 x)`. In nvfp4 mode the result is also divided by
     `fc2_input_scale`, and `w1_alpha` counts only if there is an `input_global_scale`.
+    On SM120 and SM121 the activations are quantised to 4 bits too, unless the mode is w4a16.
     """
     local = num_experts if num_local_experts is None else num_local_experts
     recipe = _Recipe(quant_mode, activation_precision, source_format)

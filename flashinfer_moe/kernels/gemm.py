@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from enum import Enum
 
 from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.hardware import hardware, short_name
 from flashinfer_moe.kernels.params import Params
-from flashinfer_moe.kernels.source import camel_case, kernel_spec
+from flashinfer_moe.kernels.source import Setting, camel_case, kernel_spec
 from flashinfer_moe.kernels.wgmma import wgmma_header
 from flashinfer_moe.model import ActivationKind, Format, ceil_div, round_up
 
 GEMM_PARAMS = Params("gemm/params.cuh", "GemmParams")
 
-# Formats that are decoded to BF16 in registers, and the bytes of their scales for 64 weights.
+# Formats that are decoded to BF16 in registers, unless the activations have 4 bits too, and the
+# bytes of their scales for 64 weights.
 DECODED = {Format.NVFP4: 4, Format.MXFP4: 2, Format.MXFP8: 2, Format.MXINT4: 4}
 DECODE_SPAN = 64
 
-_SHARED_PER_SM = 228 * 1024
 _SHARED_RESERVED_PER_BLOCK = 1024
 _MOST_STAGES = 16
 
@@ -29,6 +30,8 @@ class Output(Enum):
     FP16 = "Store16Bit<Fp16>"
     STATIC_FP8 = "StoreStaticFp8"
     BLOCK_FP8 = "StoreBlockFp8"
+    NVFP4 = "StoreFp4<Nvfp4>"
+    MXFP4 = "StoreFp4<Mxfp4>"
 
 
 class Packing(Enum):
@@ -41,7 +44,7 @@ class Packing(Enum):
 
 @dataclass(frozen=True)
 class Tile:
-    """How a GEMM cuts its work. gemm/hopper/shape.cuh explains the terms."""
+    """How a GEMM cuts its work. gemm/shape.cuh explains the terms."""
 
     tokens: int
     warpgroups: int = 1
@@ -66,16 +69,6 @@ class Tile:
         return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
 
     @property
-    def token_step(self) -> int:
-        return 8 if self.tokens <= 32 else 16
-
-    @property
-    def mma_widths(self) -> list[int]:
-        """Each costs compile time, and tiles that are less than half full are few."""
-        widths = range(self.token_step, self.tokens + 1, self.token_step)
-        return [n for n in widths if 2 * n > self.tokens or n.bit_count() == 1]
-
-    @property
     def name(self) -> str:
         counts = (self.warpgroups, self.boxes, self.teams, self.resident, self.steps, self.cluster)
         others = "".join(f"{key}{n}" for key, n in zip("wbtrsc", counts, strict=True) if n > 1)
@@ -86,6 +79,7 @@ class Tile:
 class Gemm:
     """Everything that changes a GEMM's code."""
 
+    arch: str
     format: Format
     activation: ActivationKind | None  # None for the down GEMM
     output: Output
@@ -93,6 +87,27 @@ class Gemm:
     shuffle: int = 0  # of the features, which the epilogue undoes
     up_first: bool = False
     packing: Packing = Packing.LINEAR
+    w4a4: bool = False  # the tokens are in the weights' format
+
+    @property
+    def wgmma(self) -> bool:
+        return hardware(self.arch).wgmma
+
+    @property
+    def decoded(self) -> bool:
+        return self.format in DECODED and not self.w4a4
+
+    @property
+    def token_step(self) -> int:
+        """Between the widths of its main loops. Those of mma.sync are long to compile."""
+        tokens = self.tile.tokens
+        return 8 if tokens <= 32 else 16 if tokens <= 64 or self.wgmma else 32
+
+    @property
+    def mma_widths(self) -> list[int]:
+        """Each costs compile time, and tiles that are less than half full are few."""
+        widths = range(self.token_step, self.tile.tokens + 1, self.token_step)
+        return [n for n in widths if 2 * n > self.tile.tokens or n.bit_count() == 1]
 
     @property
     def gated(self) -> bool:
@@ -106,12 +121,11 @@ class Gemm:
     @property
     def stage_weight_bytes(self) -> int:
         """Of one row."""
-        decoded = self.format in DECODED
-        return self.tile.steps * (DECODE_SPAN // self.format.packing if decoded else 128)
+        return self.tile.steps * (DECODE_SPAN // self.format.packing if self.decoded else 128)
 
     @functools.cached_property
     def stages(self) -> int:
-        room = _SHARED_PER_SM // self.tile.resident - _SHARED_RESERVED_PER_BLOCK
+        room = hardware(self.arch).shared_bytes // self.tile.resident - _SHARED_RESERVED_PER_BLOCK
         fitting = (n for n in range(_MOST_STAGES, 1, -1) if self._shared_bytes(n) <= room)
         return next(fitting, 2)
 
@@ -137,17 +151,17 @@ class Gemm:
             return 4 * tile.tokens + 32
         if self.format not in DECODED:
             return 16
-        row = tile.steps * DECODED[self.format]
+        row = DECODED[self.format] * self.stage_weight_bytes * self.format.packing // DECODE_SPAN
         if self.packing is Packing.SWIZZLED:
-            return 128 * row * (3 if self.gated else ceil_div(tile.rows, 128))
+            blocks = 3 if self.gated else ceil_div(tile.rows, 128)
+            return row * (128 * blocks + self.w4a4 * tile.tokens)
         return tile.rows * (row + 4)
 
 
-def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
-    tile, decoded = gemm.tile, gemm.format in DECODED
-    consumer_registers, producer_registers = _registers(gemm)
-    config = {
-        "format": f"{camel_case(gemm.format)}Weights",
+def gen_gemm_module(gemm: Gemm) -> JitSpec:
+    tile = gemm.tile
+    config: dict[str, Setting] = {
+        "format": f"{camel_case(gemm.format)}{'W4a4' * gemm.w4a4}Weights",
         "activation": camel_case(gemm.activation or ActivationKind.IDENTITY),
         "output": gemm.output.value,
         "is_up": gemm.activation is not None,
@@ -155,10 +169,11 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
         "gate_first": not gemm.up_first,
         "scale_layout": gemm.packing.value,
         "hopper_codes": gemm.packing is Packing.HOPPER,
+        "uses_tma": gemm.wgmma,
         "presorted": tile.presorted,
         "cluster": tile.cluster,
         "tokens": tile.tokens,
-        "widths": sum(1 << width // 8 for width in tile.mma_widths),
+        "widths": sum(1 << width // 8 for width in gemm.mma_widths),
         "token_box_rows": tile.token_box_rows,
         "warpgroups": tile.warpgroups,
         "boxes": tile.boxes,
@@ -167,13 +182,14 @@ def gen_gemm_module(gemm: Gemm, arch: str) -> JitSpec:
         "stages": gemm.stages,
         "resident_blocks": tile.resident,
         "shared_bytes": gemm.shared_bytes,
-        "consumer_registers": consumer_registers,
-        "producer_registers": producer_registers,
     }
+    if not gemm.wgmma:
+        return kernel_spec(_name(gemm), gemm.arch, "gemm/mma/gemm.cu", config)
+    config["consumer_registers"], config["producer_registers"] = _registers(gemm)
     sixteen_bit = "f16" if gemm.format is Format.FP16 else "bf16"
-    operand = "e4m3" if gemm.format.quantized and not decoded else sixteen_bit
-    header = wgmma_header(operand, tile.mma_widths, from_registers=decoded)
-    return kernel_spec(_name(gemm, arch), arch, "gemm/hopper/gemm.cu", config, [header])
+    operand = "e4m3" if gemm.format.quantized and not gemm.decoded else sixteen_bit
+    header = wgmma_header(operand, gemm.mma_widths, from_registers=gemm.decoded)
+    return kernel_spec(_name(gemm), gemm.arch, "gemm/hopper/gemm.cu", config, [header])
 
 
 def _registers(gemm: Gemm) -> tuple[int, int]:
@@ -191,13 +207,14 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     return min(consumer, 240), producer
 
 
-def _name(gemm: Gemm, arch: str) -> str:
+def _name(gemm: Gemm) -> str:
     words = [
         "up" if gemm.activation else "down",
-        arch.replace("_", ""),
+        short_name(gemm.arch),
         gemm.format.value,
+        gemm.w4a4 and "w4a4",
         gemm.activation and gemm.activation.value,
-        gemm.output not in (Output.BF16, Output.FP16) and f"to_{gemm.output.name.lower()}",
+        gemm.output in (Output.STATIC_FP8, Output.BLOCK_FP8) and f"to_{gemm.output.name.lower()}",
         gemm.output is Output.FP16 and gemm.format.quantized and "to_fp16",
         gemm.up_first and "upfirst",
         gemm.shuffle and f"shuffle{gemm.shuffle}",

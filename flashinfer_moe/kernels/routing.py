@@ -3,6 +3,7 @@
 from enum import Enum
 
 from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.hardware import short_name
 from flashinfer_moe.kernels.params import Params
 from flashinfer_moe.kernels.source import camel_case, kernel_spec
 from flashinfer_moe.model import Format, ceil_div
@@ -49,7 +50,7 @@ def conversion_warps(conversion: Conversion, columns: int) -> int:
 
 def gen_route_module(bucket: int, source: Format, conversion: Conversion, arch: str) -> JitSpec:
     """Routes among at most `bucket` experts, and converts tokens of format `source`."""
-    name = f"route_{_short(arch)}_e{bucket}"
+    name = f"route_{short_name(arch)}_e{bucket}"
     if conversion is Conversion.NONE:
         source = Format.BF16
     else:
@@ -64,18 +65,14 @@ def gen_route_module(bucket: int, source: Format, conversion: Conversion, arch: 
 
 
 def gen_sort_module(arch: str) -> JitSpec:
-    return kernel_spec(f"sort_{_short(arch)}", arch, "routing/sort.cu")
+    return kernel_spec(f"sort_{short_name(arch)}", arch, "routing/sort.cu")
 
 
 def gen_requantize_module(conversion: Conversion, arch: str) -> JitSpec:
-    name = f"requantize_{_short(arch)}_to_{conversion.name.lower()}"
+    name = f"requantize_{short_name(arch)}_to_{conversion.name.lower()}"
     return kernel_spec(name, arch, "routing/requantize.cu", {"target": conversion.value})
 
 
 def gen_finalize_module(dtype: Format, arch: str) -> JitSpec:
-    name = f"finalize_{_short(arch)}_{dtype.value}"
+    name = f"finalize_{short_name(arch)}_{dtype.value}"
     return kernel_spec(name, arch, "finalize/finalize.cu", {"number": camel_case(dtype)})
-
-
-def _short(arch: str) -> str:
-    return arch.replace("_", "")

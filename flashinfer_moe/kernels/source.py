@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from flashinfer_moe.jit import GeneratedSource, JitSpec, gen_jit_spec
+from flashinfer_moe.kernels.hardware import hardware
 
 CSRC = (Path(__file__).parents[1] / "csrc").resolve()
 
@@ -23,8 +24,13 @@ def kernel_spec(
     """
     members = "".join(f"  {_member(key, value)};\n" for key, value in (config or {}).items())
     settings = GeneratedSource("config.cuh", f"#pragma once\n\nstruct Config {{\n{members}}};\n")
+    card = hardware(arch)
     return gen_jit_spec(
-        name, [CSRC / source, settings, *headers], extra_include_paths=[CSRC], arch=arch
+        name,
+        [CSRC / source, settings, *headers],
+        extra_cuda_cflags=[f"-DACTS_AS={card.capability}0"] if card.stands_in else None,
+        extra_include_paths=[CSRC],
+        arch=card.target,
     )
 
 

@@ -52,12 +52,18 @@ class Call:
     batch_invariant: bool = False
     dependent_launch: bool = True
     tune_max_num_tokens: int | None = None  # the largest batch that autotuning tries
+    # Tokens and intermediates are quantised to the weights' format, NVFP4 or MXFP4. Tokens are
+    # first divided by any `fp4_divisor` (FP32, one element or [E]), which the up GEMM then undoes.
+    w4a4: bool = False
+    fp4_divisor: Tensor | None = None
 
     def __post_init__(self) -> None:
         checks.check_type("experts", self.experts, ExpertSet)
         device = self.experts.device
         self._check_tokens(device)
         self._check_choice(device)
+        if self.w4a4 or self.fp4_divisor is not None:
+            self._check_w4a4(device)
         if self.out is not None:
             if not self.finalize:
                 raise ValueError("out was given, but finalize=False gives no [tokens, hidden] sum")
@@ -86,6 +92,16 @@ class Call:
             )
         if quantized and experts.w13.input_scale is not None:
             raise ValueError("w13.input_scale was given, but x is already quantised")
+
+    def _check_w4a4(self, device: torch.device) -> None:
+        format = self.experts.format
+        if format not in (Format.NVFP4, Format.MXFP4) or self.tokens.format is not Format.BF16:
+            raise ValueError("w4a4 is set; it takes bf16 tokens, and nvfp4 or mxfp4 weights")
+        if self.fp4_divisor is None:
+            return
+        if not self.w4a4 or format is not Format.NVFP4:
+            raise ValueError("fp4_divisor was given; only w4a4 with nvfp4 weights takes one")
+        checks.check_per_expert("fp4_divisor", self.fp4_divisor, self.experts.num_experts, device)
 
     def _check_choice(self, device: torch.device) -> None:
         choice, experts = self.choice, self.experts

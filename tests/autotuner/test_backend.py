@@ -227,7 +227,7 @@ def test_a_capture_times_nothing_and_runs_the_tuned_tactics(tuner):
     experts = random_experts(device="cuda")
     x, logits = random_inputs(8, experts)
     expected = fm.moe(x, logits, experts, ROUTING)
-    shape = cuda.LayerShape.of(experts, 2, x.dtype, 8)
+    shape = cuda.LayerShape.of(experts, 2, x.dtype, "sm_90a", 8)
     up, down = winners.offered(shape, 8)
     key = winners.key_for(backend.card_name(x.device), shape, 8)
     tuner.remember(key, winners.Winner((up[-1], down[-1]), range(8, 9)).as_choice())

@@ -5,25 +5,10 @@ import pytest
 import torch
 
 from flashinfer_moe import ops
-from flashinfer_moe.cli import main
 from tests.checkpoints.tiny_models import save_tiny_model
 
 MODEL = ("--arch", "9.0a", "--model", "granite-3.1-1b-a400m")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs a command that must end with `status`, and returns its stdout and stderr."""
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ending:
-            main([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert ending.value.code == status, output
-        return output
-
-    return run
 
 
 @pytest.fixture

@@ -4,29 +4,22 @@ from dataclasses import replace
 
 import pytest
 
-from flashinfer_moe import jit
 from flashinfer_moe.backends.cuda import specs_for_all_sizes
 from flashinfer_moe.backends.cuda.plan import make_plan
 from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout
-from tests.backends.cuda.shapes import ARCH, FORMATS, layer_shape
+from tests.backends.cuda.shapes import FORMATS, layer_shape
+from tests.support.compiling import assert_compile_cleanly
 
 SHUFFLED = Layout(GateOrder.UP_GATE_INTERLEAVED, shuffle=32)
 
 
-def assert_compile_cleanly(specs):
-    specs = list(specs)
-    jit.build_jit_specs(specs)
-    problems = {spec.name: jit.performance_problems(spec.build_log) for spec in specs}
-    assert {name: lines for name, lines in problems.items() if lines} == {}
-
-
 def narrowest_and_widest(shape):
-    return [spec for tokens in (1, 16384) for spec in make_plan(shape, tokens).specs(ARCH).values()]
+    return [spec for tokens in (1, 16384) for spec in make_plan(shape, tokens).specs().values()]
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "nvfp4"])
 def test_every_default_tile_of_each_main_loop(format):
-    assert_compile_cleanly(specs_for_all_sizes(layer_shape(format), ARCH))
+    assert_compile_cleanly(specs_for_all_sizes(layer_shape(format)))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -37,7 +30,7 @@ def test_each_format(format):
 
 @pytest.mark.parametrize("activation", ActivationKind)
 def test_each_activation(activation):
-    assert_compile_cleanly(make_plan(layer_shape("bf16", activation), 8).specs(ARCH).values())
+    assert_compile_cleanly(make_plan(layer_shape("bf16", activation), 8).specs().values())
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,10 @@ from flashinfer_moe import jit
 from flashinfer_moe.kernels.quantize import quantizer_specs
 
 
-@pytest.mark.parametrize(
-    ("arch", "count"), [("sm_80", 2), ("sm_89", 6), ("sm_90a", 6), ("sm_120a", 6)]
-)
-def test_every_variant_compiles_without_spills(arch, count):
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120a"])
+def test_every_variant_compiles_without_spills(arch):
     specs = quantizer_specs(arch)
-    assert len({spec.name for spec in specs}) == count
+    assert len({spec.name for spec in specs}) == 6
     jit.build_jit_specs(specs)
     for spec in specs:
         assert jit.performance_problems(spec.build_log) == []

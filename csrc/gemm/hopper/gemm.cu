@@ -1,39 +1,11 @@
-// The grouped GEMM for Hopper: persistent blocks of one producer warpgroup and some consumers.
-//
-// The up GEMM gathers tokens, applies the activation and writes rows sorted by expert. The down
-// GEMM reads those rows and writes each to its slot.
-#include "gemm/hopper/epilogue.cuh"
+// The grouped GEMM on Hopper's wgmma and TMA: persistent blocks of some consumer warpgroups and one
+// that loads.
 #include "gemm/hopper/mainloops.cuh"
-#include "gemm/hopper/token_loader.cuh"
 #include "gemm/hopper/weight_loader.cuh"
-
-struct Shared {
-  Stages stages;
-  WriterMemory writer;
-  StageControl control;
-};
-static_assert(sizeof(Shared) <= Config::kSharedBytes);
+#include "gemm/token_loader.cuh"
 
 // Wide tiles need more registers than an even split gives them.
 constexpr bool kTradesRegisters = Config::kConsumerRegisters > 0;
-
-DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, WriterMemory& memory) {
-  const Turn turn{consumer.team()};
-  if (turn.team == 1) {
-    turn.pass();
-    ring.skip(stage_count(params));
-  }
-  TileSchedule schedule(params, turn.team, kTeams);
-  for (; !schedule.done(); schedule.advance()) {
-    const Work work = schedule.work();
-    Epilogue epilogue(params, work, consumer);
-    Accumulators sums;
-    turn.wait();
-    multiply({params, work, consumer, ring}, sums);
-    epilogue.finish(sums, memory);
-    if (kTeams > 1) ring.skip(stage_count(params));
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
     gemm(const __grid_constant__ GemmParams params) {
@@ -58,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   } else {
     if constexpr (kTradesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp > kConsumerWarps) {
-      load_tokens(params, ring, threadIdx.x % 128 - 32);
+      load_tokens(params, ring, threadIdx.x % 128 - kWeightThreads);
     } else {
       load_weights(params, ring);
     }

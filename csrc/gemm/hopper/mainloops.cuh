@@ -1,27 +1,17 @@
-// A tile's sum over K, in one way for each Path. N is the tile's tokens, rounded up.
+// A tile's sum over K by wgmma, in one way for each Path.
 #pragma once
 
-#include "gemm/hopper/fragments.cuh"
+#include "gemm/consumer.cuh"
+#include "gemm/fragments.cuh"
 #include "ptx/wgmma.cuh"
 
 // Descriptors count in 16 bytes.
 constexpr int kNextMma = 32 / 16, kNextBox = 64 * 128 / 16, kNextStep = kTileTokens * 128 / 16;
 
-struct TileContext {
-  const GemmParams& params;
-  const Work& work;
-  Consumer consumer;
-  Ring& ring;
-
-  DEVICE u64 weights() const {
-    return matrix_descriptor(shared_address(ring.weights())) + consumer.first_box() * kNextBox;
-  }
-  DEVICE u64 tokens() const { return matrix_descriptor(ring.tokens(0)); }
-  DEVICE void pass_turn() const { Turn{consumer.team()}.pass(); }
-};
-
-template <Path kPath, class Format>
-struct Mainloop;
+DEVICE u64 weight_descriptor(const TileContext& tile) {
+  return matrix_descriptor(shared_address(tile.ring.weights())) +
+         tile.consumer.first_box() * kNextBox;
+}
 
 // One stage's MMAs stay in flight while the next stage's are issued.
 template <class Format>
@@ -34,7 +24,7 @@ struct Mainloop<Path::kDirect, Format> {
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
-      const u64 weights = tile.weights(), tokens = tile.tokens();
+      const u64 weights = weight_descriptor(tile), tokens = matrix_descriptor(ring.tokens(0));
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -64,7 +54,7 @@ struct Mainloop<Path::kPromoted, Format> {
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
-      const u64 weights = tile.weights(), tokens = tile.tokens();
+      const u64 weights = weight_descriptor(tile), tokens = matrix_descriptor(ring.tokens(0));
       Scales<N> scales;
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
@@ -170,29 +160,3 @@ struct Mainloop<Path::kDecoded, Format> {
     wgmma_wait<0>();
   }
 };
-
-// Bit i of kWidths says that there is an MMA of 8i tokens. Zero means that none is narrower.
-CONSTEXPR int narrower_width(int width) {
-  do width -= 8;
-  while (width > 0 && !(Config::kWidths >> width / 8 & 1));
-  return width;
-}
-
-// Runs the narrowest MMA that covers the tile's tokens.
-template <int N = kTileTokens>
-DEVICE void multiply(const TileContext& tile, Accumulators& sums) {
-  constexpr int kNarrower = narrower_width(N);
-  if constexpr (kNarrower > 0) {
-    if (tile.work.tokens.rows() <= kNarrower) return multiply<kNarrower>(tile, sums);
-  }
-  // Each width has its own accumulators: if they shared them, ptxas would serialise the MMAs.
-  float own[kBoxes][N / 2] = {};
-  pin(own);
-  Mainloop<Format::kPath, Format>::template run<N>(tile, own);
-  pin(own);
-#pragma unroll
-  for (int box = 0; box < kBoxes; ++box) {
-#pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) sums[box][i] = i < N / 2 ? own[box][i] : 0;
-  }
-}

@@ -1,7 +1,7 @@
 // The warp that loads weights, by TMA. It needs nothing of the previous GEMM, so it runs ahead.
 #pragma once
 
-#include "gemm/hopper/scale_loaders.cuh"
+#include "gemm/scale_loaders.cuh"
 
 // The blocks of a cluster each fetch a part of the tile's rows, for all of them.
 constexpr int kPartRows = kTileRows / kCluster, kPartFeatures = kTileFeatures / kCluster;
@@ -53,7 +53,10 @@ DEVICE void load_weights(const GemmParams& params, Ring ring) {
       params.weights.load_box<kCluster>(
           shared_address(ring.weights()) + part * kPartRows * kStageWeightBytes, box.at,
           ring.full(), policy);
-      const int scale_bytes = kCopiesScaleBlocks ? scales.copy(ring, stage, policy) : 0;
+      const auto copy_block = [&](u32 destination, const u8* source, int bytes) {
+        copy_bulk(destination, source, bytes, ring.full(), policy);
+      };
+      const int scale_bytes = kCopiesScaleBlocks ? scales.copy(ring, stage, copy_block) : 0;
       ring.full().arrive_expecting(kTileRows * kStageWeightBytes + scale_bytes);
     }
   }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from flashinfer_moe.backends.cuda.device import Device
 from flashinfer_moe.backends.cuda.plan import Plan
 from flashinfer_moe.jit import JitSpec, Kernel, build_jit_specs
+from flashinfer_moe.kernels import fp4
 from flashinfer_moe.kernels import routing as kernels
 from flashinfer_moe.model import ceil_div
 
@@ -28,6 +29,10 @@ def load_steps(plan: Plan, tokens: int, device: Device) -> dict[str, Step]:
     grids: dict[str, tuple[int, ...]] = {
         "route": (route.blocks + route.conversion_blocks, route.threads),
         "sort": (route.blocks, kernels.SORT_THREADS),
+        "gather": (
+            plan.up.most_tiles * plan.up.gemm.tile.tokens // fp4.GATHER_ROWS,
+            fp4.GATHER_THREADS,
+        ),
         "up": plan.up.grid(device.multiprocessors),
         "requantize": _grid_of_warps(tokens * shape.slots, kernels.REQUANTIZE_THREADS),
         "down": plan.down.grid(device.multiprocessors),
@@ -37,7 +42,7 @@ def load_steps(plan: Plan, tokens: int, device: Device) -> dict[str, Step]:
 
 
 def load_plan(plan: Plan, device: Device) -> dict[str, Kernel]:
-    specs = plan.specs(device.arch)
+    specs = plan.specs()
     build_missing(specs.values(), device)
     gemms = {"up": plan.up.gemm, "down": plan.down.gemm}
     return {

@@ -9,8 +9,8 @@ from flashinfer_moe.backends.cuda import tiles
 from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.jit import JitSpec
-from flashinfer_moe.kernels import routing
-from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED, Gemm, Output, Packing, gen_gemm_module
+from flashinfer_moe.kernels import fp4, routing
+from flashinfer_moe.kernels.gemm import DECODE_SPAN, Gemm, Output, Packing, gen_gemm_module
 from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, ceil_div, round_up
 
@@ -60,18 +60,19 @@ class GemmPlan:
     output_columns: int
     scale_columns: int
     row_order: RowOrder
-    most_work: int  # an upper bound on the pairs of tiles, or what a cluster takes at a time
+    most_tiles: int  # an upper bound on the tiles of tokens, or what a cluster takes at a time
 
     def grid(self, multiprocessors: int) -> tuple[int, int, int]:
         """Blocks, their threads, and the blocks of a cluster."""
         tile = self.gemm.tile
-        clusters = min(self.most_work, tile.resident * multiprocessors // tile.cluster)
+        most_work = self.most_tiles * ceil_div(self.output_columns, self.gemm.features)
+        clusters = min(most_work, tile.resident * multiprocessors // tile.cluster)
         return clusters * tile.cluster, tile.threads, tile.cluster
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A layer is route, [sort,] up, [requantize,] down and finalize."""
+    """A layer is route, [sort,] [gather,] up, [requantize,] down and finalize."""
 
     shape: LayerShape
     route: RoutePlan
@@ -80,15 +81,18 @@ class Plan:
     down: GemmPlan
     prefetch_bytes: int  # of the up weights, by each multiprocessor, while tokens are routed
 
-    def specs(self, arch: str) -> dict[str, JitSpec]:
+    def specs(self) -> dict[str, JitSpec]:
         """In the order of their launches."""
+        arch = self.shape.arch
         specs = {"route": self.route.spec(arch)}
         if not self.route.sorts:
             specs["sort"] = routing.gen_sort_module(arch)
-        specs["up"] = gen_gemm_module(self.up.gemm, arch)
+        if self.shape.w4a4:
+            specs["gather"] = fp4.gen_gather_module(self.shape.format, arch)
+        specs["up"] = gen_gemm_module(self.up.gemm)
         if self.requantize is not Conversion.NONE:
             specs["requantize"] = routing.gen_requantize_module(self.requantize, arch)
-        specs["down"] = gen_gemm_module(self.down.gemm, arch)
+        specs["down"] = gen_gemm_module(self.down.gemm)
         specs["finalize"] = routing.gen_finalize_module(self.shape.dtype, arch)
         return specs
 
@@ -143,16 +147,16 @@ def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePl
 def _prefetch_bytes(shape: LayerShape, tokens: int) -> int:
     """What memory delivers while so many tokens are routed, as long as L2 can keep it."""
     guessable = 2 * tokens * shape.slots >= shape.all_experts
-    if not guessable or shape.format in DECODED:  # decoding is limited by arithmetic
+    if not guessable or shape.decoded:  # decoding is limited by arithmetic
         return 0
     kibibytes = min(48 + tokens // 2, 256) if tokens <= 1024 else 96  # tokens need L2 as well
     return kibibytes << 10
 
 
 def _token_conversion(shape: LayerShape) -> Conversion:
-    if shape.format in DECODED:
+    if shape.decoded:
         return Conversion.DECODE_ORDER
-    if shape.quantized_tokens or not shape.format.quantized:
+    if shape.quantized_tokens or shape.w4a4 or not shape.format.quantized:
         return Conversion.NONE
     if shape.format is Format.FP8_BLOCK:
         return Conversion.BLOCK_FP8
@@ -161,9 +165,9 @@ def _token_conversion(shape: LayerShape) -> Conversion:
 
 def _up_output(shape: LayerShape, tactic: Tactic) -> tuple[Output, Conversion]:
     """What the up GEMM writes, and what another kernel then has to make of it."""
-    if not shape.format.quantized:
+    if shape.w4a4 or not shape.format.quantized:
         return Output[shape.format.name], Conversion.NONE
-    if shape.format in DECODED:
+    if shape.decoded:
         return Output.BF16, Conversion.NONE
     if shape.format is Format.FP8_BLOCK:
         if tactic.tile.rows // (1 + shape.activation.gated) >= FP8_BLOCK_SIZE:
@@ -187,6 +191,7 @@ def _plan_gemm(
     features = shape.intermediate if is_up else shape.hidden
     order = row_order(layout, features, is_up and shape.activation.gated)
     gemm = Gemm(
+        shape.arch,
         shape.format,
         shape.activation if is_up else None,
         output,
@@ -194,11 +199,11 @@ def _plan_gemm(
         order.shuffle,
         layout.gate_order.up_first,
         _packing(layout),
+        shape.w4a4,
     )
-    columns = round_up(features, DECODE_SPAN) if is_up and shape.format in DECODED else features
+    columns = round_up(features, DECODE_SPAN) if is_up and shape.decoded else features
     slots = tokens * shape.slots
     token_tiles = min(slots, shape.experts + slots // tactic.tile.tokens)
-    most_work = token_tiles * ceil_div(columns, gemm.features)
     depth = shape.hidden if is_up else shape.intermediate
     scale_columns = ceil_div(depth, shape.format.row_block or FP8_BLOCK_SIZE)
-    return GemmPlan(gemm, tactic, features, columns, scale_columns, order, most_work)
+    return GemmPlan(gemm, tactic, features, columns, scale_columns, order, token_tiles)

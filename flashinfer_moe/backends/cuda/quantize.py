@@ -10,7 +10,6 @@ from flashinfer_moe.kernels.quantize import (
     QUANTIZE_PARAMS,
     QUANTIZE_THREADS,
     gen_quantize_module,
-    has_quantizer,
 )
 from flashinfer_moe.model import Format, ceil_div, plain_format, round_up
 
@@ -46,14 +45,12 @@ def launch_quantize(
         inverted=inverted,
     )
     blocks = ceil_div(scales.numel(), QUANTIZE_THREADS)
-    dependent = dependent_launch and not device.arch.startswith("sm_8")  # it came with Hopper
+    dependent = dependent_launch and device.dependent_launch
     kernel.launch(blocks, QUANTIZE_THREADS, device.stream, params.data, dependent=dependent)
 
 
 @functools.cache
 def _kernel(source: Format, format: Format, device: Device) -> Kernel:
-    if not has_quantizer(format, device.arch):
-        raise NotImplementedError(f"quantising to {format} needs sm_89 or later, not {device.arch}")
     module = gen_quantize_module(source, format, device.arch).build_and_load()
     return module.kernel("quantize", device.number)
 

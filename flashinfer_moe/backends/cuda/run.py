@@ -20,6 +20,7 @@ from flashinfer_moe.backends.cuda.shape import LayerShape, arch_refusal, refusal
 from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.backends.cuda.variants import plans_for_layer, specs_for_layer
 from flashinfer_moe.jit import Kernel
+from flashinfer_moe.kernels.hardware import HOPPER
 from flashinfer_moe.kernels.params import Argument
 from flashinfer_moe.model import Call, ExpertSet, Logits, Unfinalized, round_up
 
@@ -59,7 +60,7 @@ def run(call: Call, choose: Chooser | None = None) -> Tensor | Unfinalized:
     x, scratch = call.tokens.data, call.workspace
     device = device_of(x.device)
     if x.shape[0] == 0:
-        check_runs(shape_of(call), device.arch)
+        check_runs(shape_of(call))
         return _new_result(call, shape_of(call))
     aligned_address("x", x)
     limit = workspace.default_limit() if scratch is None else scratch.shape[0]
@@ -77,11 +78,8 @@ def run(call: Call, choose: Chooser | None = None) -> Tensor | Unfinalized:
             memo.launches.clear()
         # Everything is packed before anything is launched, so that an error leaves no half result.
         launches = memo.launches[start] = list(_pack(call, result, batch, start))
-    addresses, stream, dependent = (
-        late_addresses(call, result),
-        device.stream,
-        call.dependent_launch,
-    )
+    addresses, stream = late_addresses(call, result), device.stream
+    dependent = call.dependent_launch and device.dependent_launch
     for (kernel, blocks, threads, cluster), argument in launches:
         params = argument.fill(addresses)
         kernel.launch(blocks, threads, stream, params, cluster=cluster, dependent=dependent)
@@ -105,14 +103,17 @@ def route(choice: Logits) -> tuple[Tensor, Tensor]:
         launches[0] = [(step, choice_argument(choice, plan, ids))]
     [(step, argument)] = launches[0]
     params = argument.fill([address(t) for t in (logits, choice.routing.bias, weights, ids)])
-    step.kernel.launch(step.blocks, step.threads, device.stream, params)
+    step.kernel.launch(
+        step.blocks, step.threads, device.stream, params, dependent=device.dependent_launch
+    )
     if choice.ids_out is not None:
         choice.ids_out[:tokens] = ids
     return weights, ids
 
 
 def workspace_size(experts: ExpertSet, slots: int, tokens: int) -> int:
-    return workspace.needed_bytes(LayerShape.of(experts, slots, torch.bfloat16), tokens)
+    shape = LayerShape.of(experts, slots, torch.bfloat16, HOPPER)  # every card needs the same
+    return workspace.needed_bytes(shape, tokens)
 
 
 def warmup(
@@ -123,10 +124,11 @@ def warmup(
     dtype: torch.dtype,
     tuned: Sequence[Plan] = (),
 ) -> None:
-    device, shape = device_of(experts.device), LayerShape.of(experts, slots, dtype, routed_experts)
-    check_runs(shape, device.arch)
-    specs = specs_for_layer(shape, device.arch, max_tokens)
-    specs += [spec for plan in tuned for spec in plan.specs(device.arch).values()]
+    device = device_of(experts.device)
+    shape = LayerShape.of(experts, slots, dtype, device.arch, routed_experts)
+    check_runs(shape)
+    specs = specs_for_layer(shape, max_tokens)
+    specs += [spec for plan in tuned for spec in plan.specs().values()]
     loading.build_missing(specs, device)
     _load_route(plan_route(1, routed_experts), device)
     for plan in (*plans_for_layer(shape, max_tokens), *tuned):
@@ -137,11 +139,12 @@ def shape_of(call: Call) -> LayerShape:
     choice, format = call.choice, call.tokens.format
     routed = choice.logits.shape[1] if isinstance(choice, Logits) else choice.num_experts
     quantized = format if format.quantized else None
-    return LayerShape.of(call.experts, choice.slots, call.out_dtype, routed, quantized)
+    arch, w4a4 = device_of(call.experts.device).arch, call.w4a4
+    return LayerShape.of(call.experts, choice.slots, call.out_dtype, arch, routed, quantized, w4a4)
 
 
-def check_runs(shape: LayerShape, arch: str) -> None:
-    if reason := refusal(shape, arch):
+def check_runs(shape: LayerShape) -> None:
+    if reason := refusal(shape):
         raise ValueError(reason)
 
 
@@ -185,7 +188,7 @@ def _load(
     shape: LayerShape, tokens: int, device: Device, limit: int, owned: bool, choose: Chooser | None
 ) -> _Batch:
     """Shared by all the layers of one shape."""
-    check_runs(shape, device.arch)
+    check_runs(shape)
     size = workspace.chunk_tokens(shape, tokens, limit)
     if size == 0:
         name = workspace.LIMIT_VARIABLE if owned else "workspace"

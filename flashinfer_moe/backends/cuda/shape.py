@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from flashinfer_moe.kernels.gemm import DECODED
+from flashinfer_moe.kernels.hardware import OLDEST, hardware
 from flashinfer_moe.model import ActivationKind, ExpertSet, Format, Layout, plain_format
 
-ARCHS = ("sm_90a",)
 MAX_SIZE = 1 << 17  # of H and I: the kernels count one expert's rows and scales in 32 bits
 _PLAIN = Layout()
 
@@ -22,6 +22,7 @@ class LayerShape:
     slots: int
     format: Format
     activation: ActivationKind
+    arch: str
     static_scales: bool = False  # FP8 activations have given scales, not one for each token
     dtype: Format = Format.BF16  # of the result, and of tokens that are not quantised
     up_layout: Layout = _PLAIN
@@ -29,6 +30,7 @@ class LayerShape:
     routed_experts: int | None = None  # those of the whole layer, if it has more
     quantized_tokens: Format | None = None
     folded: bool = False  # the caller has scaled the activation's result for FP8
+    w4a4: bool = False  # tokens and activations are quantised to the weights' format
 
     @classmethod
     def of(
@@ -36,8 +38,10 @@ class LayerShape:
         experts: ExpertSet,
         slots: int,
         dtype: torch.dtype,
+        arch: str,
         routed_experts: int | None = None,
         quantized_tokens: Format | None = None,
+        w4a4: bool = False,
     ) -> LayerShape:
         w13, w2 = experts.w13, experts.w2
         if routed_experts is None and experts.expert_map is not None:
@@ -49,6 +53,7 @@ class LayerShape:
             slots,
             w13.format,
             experts.activation.kind,
+            arch,
             w13.input_scale is not None,
             plain_format(dtype),
             w13.layout,
@@ -56,6 +61,7 @@ class LayerShape:
             routed_experts,
             quantized_tokens,
             experts.folded is not None,
+            w4a4,
         )
 
     @property
@@ -64,23 +70,31 @@ class LayerShape:
         return self.static_scales or (self.folded and self.format is Format.FP8_TENSOR)
 
     @property
+    def decoded(self) -> bool:
+        """The GEMMs decode the weights to BF16."""
+        return self.format in DECODED and not self.w4a4
+
+    @property
     def all_experts(self) -> int:
         return self.routed_experts or self.experts
 
 
 def arch_refusal(arch: str) -> str | None:
-    if arch in ARCHS:
+    if hardware(arch).capability >= OLDEST:
         return None
-    return f"the architecture is {arch}; there are kernels for {', '.join(ARCHS)} (Hopper) only"
+    return f"the architecture is {arch}; the kernels need sm_{OLDEST} (Ampere) or later"
 
 
-def refusal(shape: LayerShape, arch: str) -> str | None:
-    """Why the layer cannot run on that architecture, or None if it can. Compiles nothing."""
-    if reason := arch_refusal(arch):
+def refusal(shape: LayerShape) -> str | None:
+    """Why the layer cannot run, or None if it can. Compiles nothing."""
+    if reason := arch_refusal(shape.arch):
         return reason
+    swizzled = shape.up_layout.swizzled_scales and shape.down_layout.swizzled_scales
+    if shape.w4a4 and not (hardware(shape.arch).fp4_mma and swizzled):
+        return "4-bit activations need an SM12x card and swizzled scales"
     if Format.FP32 in (shape.format, shape.dtype):
         return "the weights or tokens are fp32; CUDA takes bf16, fp16 or a quantised format"
-    # TMA wants rows of whole 16 bytes.
+    # Rows are copied in whole 16 bytes.
     multiple = 32 if shape.format in DECODED else 16 if shape.format.quantized else 8
     for name, size in (("hidden", shape.hidden), ("intermediate", shape.intermediate)):
         if size % multiple or size > MAX_SIZE:

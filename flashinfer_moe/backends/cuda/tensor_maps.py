@@ -23,15 +23,18 @@ class Geometry(NamedTuple):
     box: tuple[int, ...]
 
 
+def matrix_stride(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """In elements. Weights stored in blocks of columns count as that many narrow matrices."""
+    # PyTorch lets a dimension of one have any stride.
+    return shape[-2] * strides[-2] if shape[0] == 1 or len(shape) == 4 else strides[-3]
+
+
 def weight_geometry(
     plan: GemmPlan, shape: Sequence[int], strides: Sequence[int], size: int
 ) -> Geometry:
     """The dimensions that gemm/hopper/weight_loader.cuh expects, for elements of `size` bytes."""
-    # Weights stored in blocks of columns count as that many narrow matrices.
-    matrices, matrix_stride = math.prod(shape[:-2]), strides[-3] * size
+    matrices, next_matrix = math.prod(shape[:-2]), matrix_stride(shape, strides) * size
     row_bytes, row_stride = shape[-1] * size, strides[-2] * size
-    if matrices == 1 or len(shape) == 4:  # PyTorch lets a dimension of one have any stride
-        matrix_stride = shape[-2] * row_stride
     box_bytes, box_rows = (
         plan.gemm.stage_weight_bytes,
         plan.gemm.tile.rows // plan.gemm.tile.cluster,
@@ -39,13 +42,13 @@ def weight_geometry(
     if not plan.gemm.gated:
         return Geometry(
             (row_bytes, plan.features, 1, 1, matrices),
-            (row_stride, matrix_stride, matrix_stride, matrix_stride),
+            (row_stride, next_matrix, next_matrix, next_matrix),
             (box_bytes, box_rows, 1, 1, 1),
         )
     steps = (plan.row_order.row_step, plan.row_order.half_step, plan.row_order.group_step)
     return Geometry(
         (row_bytes, 8, 2, plan.features // 8, matrices),
-        (*(step * row_stride for step in steps), matrix_stride),
+        (*(step * row_stride for step in steps), next_matrix),
         (box_bytes, 8, 2, box_rows // 16, 1),
     )
 

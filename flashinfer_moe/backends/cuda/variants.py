@@ -15,19 +15,19 @@ from flashinfer_moe.kernels.routing import EXPERT_BUCKETS
 _ANY_BATCH = 1 << 22
 
 
-def specs_for_layer(shape: LayerShape, arch: str, max_tokens: int | None = None) -> list[JitSpec]:
+def specs_for_layer(shape: LayerShape, max_tokens: int | None = None) -> list[JitSpec]:
     """Everything that any batch of up to `max_tokens` launches."""
-    specs = _specs(plans_for_layer(shape, _ANY_BATCH if max_tokens is None else max_tokens), arch)
-    alone = plan_route(1, shape.all_experts).spec(arch)
+    specs = _specs(plans_for_layer(shape, _ANY_BATCH if max_tokens is None else max_tokens))
+    alone = plan_route(1, shape.all_experts).spec(shape.arch)
     return list((specs | {alone.name: alone}).values())
 
 
-def specs_for_all_sizes(shape: LayerShape, arch: str) -> list[JitSpec]:
+def specs_for_all_sizes(shape: LayerShape) -> list[JitSpec]:
     """Everything that this format, activation and layout launch, whatever the layer's sizes."""
     plans = [make_plan(shape, _ANY_BATCH, pair) for pair in tiles.all_tactics(shape)]
     plans += [make_plan(replace(shape, routed_experts=size), 1) for size in EXPERT_BUCKETS]
-    alone = [plan_route(1, size).spec(arch) for size in EXPERT_BUCKETS]
-    return list((_specs(plans, arch) | {spec.name: spec for spec in alone}).values())
+    alone = [plan_route(1, size).spec(shape.arch) for size in EXPERT_BUCKETS]
+    return list((_specs(plans) | {spec.name: spec for spec in alone}).values())
 
 
 def plans_for_layer(shape: LayerShape, max_tokens: int) -> list[Plan]:
@@ -56,5 +56,5 @@ def _kernels(plan: Plan) -> tuple[Gemm, Gemm, bool]:
     return plan.up.gemm, plan.down.gemm, plan.route.sorts
 
 
-def _specs(plans: Iterable[Plan], arch: str) -> dict[str, JitSpec]:
-    return {spec.name: spec for plan in plans for spec in plan.specs(arch).values()}
+def _specs(plans: Iterable[Plan]) -> dict[str, JitSpec]:
+    return {spec.name: spec for plan in plans for spec in plan.specs().values()}

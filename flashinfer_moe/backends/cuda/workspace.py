@@ -7,9 +7,9 @@ import os
 from typing import NamedTuple
 
 from flashinfer_moe.backends.cuda.shape import LayerShape
-from flashinfer_moe.kernels.gemm import DECODE_SPAN, DECODED
+from flashinfer_moe.kernels.gemm import DECODE_SPAN
 from flashinfer_moe.kernels.routing import MAX_ROUTING_BLOCKS
-from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, ceil_div, round_up
+from flashinfer_moe.model import FP8_BLOCK_SIZE, ceil_div, round_up
 
 ALIGNMENT = 256
 LIMIT_VARIABLE = "FLASHINFER_MOE_MAX_WORKSPACE_MB"
@@ -37,24 +37,30 @@ class Offsets(NamedTuple):
     end: int
 
 
-def operand_bytes(format: Format, columns: int) -> int:
-    """Of one row of activations, as a GEMM with such weights reads it."""
-    if format in DECODED:
+def operand_bytes(shape: LayerShape, columns: int) -> int:
+    """Of one row of activations, as the layer's GEMMs read it."""
+    if shape.decoded:
         return 2 * round_up(columns, DECODE_SPAN)
-    return columns if format.quantized else 2 * columns
+    return columns // shape.format.packing if shape.format.quantized else 2 * columns
+
+
+def fp4_stride(shape: LayerShape, columns: int) -> int:
+    """Of 4-bit activations, each row of which ends in its scales."""
+    return operand_bytes(shape, columns) + round_up(columns // shape.format.row_block, 16)
 
 
 def activation_stride(shape: LayerShape) -> int:
     """Bytes between the up GEMM's rows. FP8 with dynamic scales may first be written as BF16."""
-    size = operand_bytes(shape.format, shape.intermediate)
+    if shape.w4a4:
+        return fp4_stride(shape, shape.intermediate)
+    size = operand_bytes(shape, shape.intermediate)
     return size if shape.static_activations else max(size, 2 * shape.intermediate)
 
 
 @functools.lru_cache(maxsize=4096)
 def lay_out(shape: LayerShape, tokens: int) -> Offsets:
-    format, slots = shape.format, tokens * shape.slots
-    fp8 = format.quantized and format not in DECODED
-    token_bytes = operand_bytes(format, shape.hidden)
+    fp8, slots = shape.format.fp8_activations, tokens * shape.slots
+    token_bytes = operand_bytes(shape, shape.hidden)
     tiles = 8 * (slots // 8 + 2 * shape.experts)
     sizes = [
         12,

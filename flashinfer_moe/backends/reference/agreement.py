@@ -3,7 +3,8 @@
 Hopper's FP8 tensor cores keep 14 bits while they accumulate. That error is small, but it can take
 an intermediate value across an E4M3 rounding boundary: a step of up to 12%, in what may be one of
 the few large values of its row. So besides a flat tolerance, each token gets a slack: what it
-would move by if every rounding that is in doubt went the other way.
+would move by if every rounding that is in doubt went the other way. 4-bit activations are summed in
+FP32, but their steps are so large that its last bits matter in the same way.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from flashinfer_moe.model import FP8_BLOCK_SIZE, Call, ExpertSet, Format, codecs
 TOLERANCE = 0.01
 
 _ACCUMULATOR_STEP = 2.0**-13  # the last of 14 bits
+_FP32_STEP = 2.0**-22  # tensor cores truncate, and the activations are approximate
 _TOKENS_FOR_A_MEDIAN = 32
 
 
@@ -54,7 +56,7 @@ def expect(call: Call) -> Expected:
     """What any backend should give for a call that finalizes."""
     values = run(replace(call, out=None))
     assert isinstance(values, Tensor)
-    if not call.experts.format.fp8_activations:
+    if not (call.experts.format.fp8_activations or call.w4a4):
         return Expected(values, TOLERANCE)
     weights, ids = resolve(call.choice)
     swings = torch.zeros_like(ids, dtype=torch.float64)
@@ -98,12 +100,16 @@ def _accumulation_noise(x: Tensor, matrix: Tensor, sums: Tensor, format: Format)
     # Block scales make a kernel move its sums to FP32 after every block.
     products = FP8_BLOCK_SIZE if format is Format.FP8_BLOCK else x.shape[1]
     running_sum = (x.square() @ matrix.square().T + sums.square()).sqrt()
-    noise: Tensor = _ACCUMULATOR_STEP * products**0.5 * running_sum
+    step = _ACCUMULATOR_STEP if format.fp8_activations else _FP32_STEP
+    noise: Tensor = step * products**0.5 * running_sum
     return noise
 
 
 def _steps_in_doubt(experts: ExpertSet, h: Tensor) -> Tensor:
     """The most that the cast of `h[0]` changes by between the extremes `h[1:]`."""
+    if not experts.format.fp8_activations:
+        values = maths.round_to_fp4(h, experts.format)
+        return (values - values[0]).abs().amax(0)
     scales = [h.new_ones(())]
     if not maths.has_static_scale(experts):  # the largest value, and so the scale, is in doubt too
         sizes = (h[0], h.abs().amin(0), h.abs().amax(0))

@@ -26,15 +26,26 @@ def gemm_input(tokens: Tokens, w13: Weight) -> Tensor:
     return values if tokens.scale is None else values * tokens.scale[:, None]
 
 
-def run_expert(experts: ExpertSet, expert: int, x: Tensor) -> Tensor:
+def run_expert(experts: ExpertSet, expert: int, x: Tensor, w4a4: bool = False) -> Tensor:
     """The FP64 result of one local expert for rows of `gemm_input`."""
     w13, w2 = experts.w13, experts.w2
     z = add_bias(experts, expert, x @ matrix(w13, expert).T, w13, experts.b13)
     h = intermediate(experts, expert, z)
-    # A static scale has divided h already, which leaves a cast at scale 1.
-    h = _round_for(w2, h, h.new_ones(()) if has_static_scale(experts) else None)
+    if w4a4:
+        h = round_to_fp4(h, w2.format)
+    else:  # a static scale has divided h already, which leaves a cast at scale 1
+        h = _round_for(w2, h, h.new_ones(()) if has_static_scale(experts) else None)
     y = h @ matrix(w2, expert).T * entry(experts, expert, w2.input_scale)
     return add_bias(experts, expert, y, w2, experts.b2)
+
+
+def round_to_fp4(rows: Tensor, format: Format, divisor: Tensor | None = None) -> Tensor:
+    """The FP64 values that `rows` stand for once `rows / divisor` is quantised."""
+    if format is Format.MXFP4:
+        return codecs.dequantize(*codecs.quantize_mxfp4(rows), format).double()
+    divisor = rows.new_ones(()) if divisor is None else divisor
+    codes, scales = codecs.quantize_nvfp4(rows, divisor.float().reciprocal())
+    return codecs.dequantize(codes, scales, format).double() * divisor
 
 
 def matrix(weight: Weight, expert: int) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from flashinfer_moe.backends.reference.expert import gemm_input, run_expert
+from flashinfer_moe.backends.reference.expert import entry, gemm_input, round_to_fp4, run_expert
 from flashinfer_moe.backends.reference.routing import resolve
 from flashinfer_moe.model import Call, ExpertSet, Unfinalized
 
@@ -20,7 +20,7 @@ def run(call: Call) -> Tensor | Unfinalized:
     weights, ids = resolve(call.choice)
     rows = ids.new_zeros((*ids.shape, experts.hidden_size), dtype=call.out_dtype)
     for expert, slots, x in inputs_by_expert(call, weights, ids):
-        rows[slots] = run_expert(experts, expert, x).to(call.out_dtype)
+        rows[slots] = run_expert(experts, expert, x, call.w4a4).to(call.out_dtype)
 
     empty = _local_ids(experts, ids) == _EMPTY
     if not call.finalize:
@@ -40,7 +40,12 @@ def inputs_by_expert(
     x = gemm_input(call.tokens, call.experts.w13)
     for expert in local_ids[local_ids != _EMPTY].unique().tolist():
         token, slot = (local_ids == expert).nonzero(as_tuple=True)
-        inputs = x[token] * weights[token, slot, None] if call.scales_on_input else x[token]
+        inputs = x[token]
+        if call.w4a4:
+            divisor = entry(call.experts, expert, call.fp4_divisor)
+            inputs = round_to_fp4(inputs, call.experts.format, divisor)
+        if call.scales_on_input:
+            inputs = inputs * weights[token, slot, None]
         yield expert, (token, slot), inputs
 
 

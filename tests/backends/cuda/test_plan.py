@@ -30,17 +30,20 @@ def test_routing_covers_every_token_and_expert(shape, tokens):
         assert tokens * shape.slots <= 1024  # the placements that fit in shared memory
 
 
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=500)
 @given(layer_shapes(), token_counts)
 def test_every_tactic_fits_the_multiprocessor(shape, tokens):
+    shared_kib = {"sm_80": 164, "sm_90a": 228, "sm_100a": 228, "sm_103a": 228}.get(shape.arch, 100)
+    repacked = shape.up_layout.swizzled_scales or not shape.format.row_block
     ups, downs = tiles.candidates(shape, tokens)
     up, down = tiles.choose_tactics(shape, tokens)
     for tactics in [(up, down), *((u, down) for u in ups), *((up, d) for d in downs)]:
         plan = make_plan(shape, tokens, tactics)
         for step in (plan.up, plan.down):
             tile = step.gemm.tile
-            assert step.gemm.stages >= 3
-            assert tile.resident * (step.gemm.shared_bytes + 1024) <= 228 * 1024
+            assert step.gemm.stages >= (3 if shape.arch == ARCH and repacked else 2)
+            assert tile.resident * (step.gemm.shared_bytes + 1024) <= shared_kib * 1024
+            assert tile.resident * tile.threads <= 1536 or shared_kib > 100
             blocks, _, cluster = step.grid(132)
             assert 0 < blocks <= 132 * tile.resident
             assert blocks % cluster == 0
@@ -49,13 +52,13 @@ def test_every_tactic_fits_the_multiprocessor(shape, tokens):
 @settings(seeded, max_examples=40)
 @given(layer_shapes(), token_counts)
 def test_warm_up_and_wheels_hold_what_any_batch_launches(shape, tokens):
-    launched = {spec.name for spec in make_plan(shape, tokens).specs(ARCH).values()}
-    assert launched <= {spec.name for spec in specs_for_layer(shape, ARCH, 2 * tokens)}
-    assert launched <= {spec.name for spec in specs_for_all_sizes(shape, ARCH)}
+    launched = {spec.name for spec in make_plan(shape, tokens).specs().values()}
+    assert launched <= {spec.name for spec in specs_for_layer(shape, 2 * tokens)}
+    assert launched <= {spec.name for spec in specs_for_all_sizes(shape)}
 
 
 def test_no_tokens_need_no_gemm():
-    assert [spec.name for spec in specs_for_layer(layer_shape(), ARCH, 0)] == ["route_sm90a_e128"]
+    assert [spec.name for spec in specs_for_layer(layer_shape(), 0)] == ["route_sm90a_e128"]
 
 
 @pytest.mark.parametrize(
@@ -83,16 +86,17 @@ def test_where_activations_are_converted(shape, conversion, output, requantize):
 
 
 @pytest.mark.parametrize(
-    ("shape", "arch", "reason"),
+    ("shape", "reason"),
     [
-        (layer_shape(), "sm_80", "the architecture is sm_80"),
-        (layer_shape("fp32"), ARCH, "fp32"),
-        (layer_shape(sizes=(2048, 228, 8, 2)), ARCH, "intermediate size is 228.*multiple of 8"),
-        (layer_shape("fp8_block", sizes=(2056, 256, 8, 2)), ARCH, "hidden size is 2056.*of 16"),
-        (layer_shape("nvfp4", sizes=(2688, 464, 8, 2)), ARCH, "size is 464.*multiple of 32"),
-        (layer_shape(sizes=(1 << 18, 256, 8, 2)), ARCH, "up to 131072"),
-        (layer_shape(sizes=(256, 48, 8, 2), up_layout=Layout(shuffle=32)), ARCH, "shuffle, 32"),
+        (layer_shape(arch="sm_75"), "the architecture is sm_75.*sm_80"),
+        (layer_shape("nvfp4", w4a4=True), "4-bit activations need an SM12x"),
+        (layer_shape("fp32"), "fp32"),
+        (layer_shape(sizes=(2048, 228, 8, 2)), "intermediate size is 228.*multiple of 8"),
+        (layer_shape("fp8_block", sizes=(2056, 256, 8, 2)), "hidden size is 2056.*of 16"),
+        (layer_shape("nvfp4", sizes=(2688, 464, 8, 2)), "size is 464.*multiple of 32"),
+        (layer_shape(sizes=(1 << 18, 256, 8, 2)), "up to 131072"),
+        (layer_shape(sizes=(256, 48, 8, 2), up_layout=Layout(shuffle=32)), "shuffle, 32"),
     ],
 )
-def test_refusals_give_their_reason(shape, arch, reason):
-    assert re.search(reason, refusal(shape, arch))
+def test_refusals_give_their_reason(shape, reason):
+    assert re.search(reason, refusal(shape))

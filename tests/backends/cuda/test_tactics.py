@@ -10,7 +10,6 @@ from flashinfer_moe.backends.cuda.plan import make_plan
 from flashinfer_moe.backends.cuda.run import shape_of
 from flashinfer_moe.jit import build_jit_specs
 from flashinfer_moe.model import Call, Logits, Tokens
-from tests.backends.cuda.shapes import ARCH
 from tests.support.compare import assert_same_bits
 from tests.support.layers import STATIC_SCALES, random_experts, random_inputs
 from tests.support.oracle import check_moe
@@ -20,16 +19,20 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("role", ["up", "down"])
 @pytest.mark.parametrize(
-    ("format", "activation"),
+    ("format", "activation", "arch"),
     [
-        ("bf16", "swiglu"),
-        ("fp8_tensor", "relu2"),
-        ("fp8_block", "swiglu"),
-        ("nvfp4", "relu2"),
-        ("mxfp4", "swiglu"),
+        ("bf16", "swiglu", None),
+        ("fp8_tensor", "relu2", None),
+        ("fp8_block", "swiglu", None),
+        ("nvfp4", "relu2", None),
+        ("mxfp4", "swiglu", None),
+        ("bf16", "relu2", "8.6"),
+        ("nvfp4", "swiglu", "8.0"),
     ],
 )
-def test_all_tactics_agree(format, activation, role):
+def test_all_tactics_agree(format, activation, arch, role, run_as):
+    if arch:
+        run_as(arch)
     scales = STATIC_SCALES if format == "fp8_tensor" else None
     experts = random_experts(
         format, activation, device="cuda", hidden=608, intermediate=352, input_scales=scales
@@ -46,6 +49,6 @@ def test_all_tactics_agree(format, activation, role):
     offered = [tiles.candidates(shape, 4**power)[role == "down"] for power in range(10)]
     by_tile = {tactic.tile: tactic for tactics in offered for tactic in tactics}
     pairs = [(tactic, down) if role == "up" else (up, tactic) for tactic in by_tile.values()]
-    build_jit_specs(make_plan(shape, len(x), pair).specs(ARCH)[role] for pair in pairs)
+    build_jit_specs(make_plan(shape, len(x), pair).specs()[role] for pair in pairs)
     for pair in pairs:
         assert_same_bits(cuda.run(call, lambda *_, pair=pair: pair), expected)

@@ -20,13 +20,17 @@ from tests.support.layers import random_choices, random_experts, random_tokens
 ARCH, MAX_TOKENS = "sm_90a", 16384
 
 
+@pytest.fixture(autouse=True)
+def _hopper(monkeypatch):
+    runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
+    monkeypatch.setattr(runner, "device_of", lambda place: Device(0, ARCH, 132))
+
+
 @pytest.fixture
 def warmed(monkeypatch):
     """The names of what warm-up builds or loads, on a GPU that is not there."""
     names = set()
-    runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
     monkeypatch.setattr(ops, "_backend", lambda device: cuda)
-    monkeypatch.setattr(runner, "device_of", lambda place: Device(0, ARCH, 132))
     monkeypatch.setattr(loading, "build_missing", lambda s, _: names.update(x.name for x in s))
     monkeypatch.setattr(loading, "load_kernel", lambda spec, *_: names.add(spec.name))
     return names
@@ -79,8 +83,8 @@ def test_warmup_is_for_the_whole_layer(shown_by, warmed):
         fm.MoELayer(torch.nn.Linear(256, 256), experts, routing).warmup(MAX_TOKENS)
     else:
         fm.warmup(experts, routing, MAX_TOKENS, num_experts=256 if shown_by == "keyword" else None)
-    shape = replace(LayerShape.of(experts, 2, torch.bfloat16), routed_experts=256)
-    assert warmed == {spec.name for spec in specs_for_layer(shape, ARCH, MAX_TOKENS)}
+    shape = replace(LayerShape.of(experts, 2, torch.bfloat16, ARCH), routed_experts=256)
+    assert warmed == {spec.name for spec in specs_for_layer(shape, MAX_TOKENS)}
 
 
 def test_routed_moe_plans_for_num_experts_eagerly_and_through_the_op(planned):

@@ -5,6 +5,7 @@ from flashinfer_moe.backends.cuda.arguments.gemm import down_argument, up_argume
 from flashinfer_moe.backends.cuda.arguments.routing import (
     choice_argument,
     finalize_argument,
+    gather_argument,
     requantize_argument,
     route_argument,
 )
@@ -15,6 +16,7 @@ __all__ = ["Chunk", "choice_argument", "late_addresses", "pack"]
 _PACKERS = {
     "route": route_argument,
     "sort": route_argument,
+    "gather": gather_argument,
     "up": up_argument,
     "requantize": requantize_argument,
     "down": down_argument,

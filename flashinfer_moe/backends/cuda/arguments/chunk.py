@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.backends.cuda.plan import Plan
-from flashinfer_moe.backends.cuda.workspace import Offsets, operand_bytes
+from flashinfer_moe.backends.cuda.workspace import Offsets, fp4_stride, operand_bytes
 from flashinfer_moe.kernels.params import Late
 from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.model import Call, Logits, Unfinalized
@@ -32,6 +32,7 @@ class Role(IntEnum):
     OUT = 6  # or, with the next two, the parts of an Unfinalized
     WEIGHTS_OUT = 7
     ROW_OF_SLOT = 8
+    FP4_DIVISOR = 9
 
 
 def _by_role(call: Call, result: Tensor | Unfinalized) -> tuple[Tensor | None, ...]:
@@ -41,7 +42,7 @@ def _by_role(call: Call, result: Tensor | Unfinalized) -> tuple[Tensor | None, .
     else:
         chosen = choice.ids, choice.weights, None
     results = result if isinstance(result, Unfinalized) else (result, None, None)
-    return tokens.data, tokens.block_scale, tokens.scale, *chosen, *results
+    return tokens.data, tokens.block_scale, tokens.scale, *chosen, *results, call.fp4_divisor
 
 
 def late_addresses(call: Call, result: Tensor | Unfinalized) -> list[int]:
@@ -52,6 +53,11 @@ def dtype_code(value: Tensor | torch.dtype | None) -> int | None:
     if value is None:
         return None
     return _DTYPES.index(value.dtype if isinstance(value, Tensor) else value)
+
+
+def expert_stride(values: Tensor | None) -> int:
+    """In elements, of values that are given for each expert or once for all."""
+    return values.stride(0) if values is not None and values.numel() > 1 else 0
 
 
 def row_stride(tensor: Tensor) -> int:
@@ -96,11 +102,13 @@ class Chunk:
 
     @property
     def token_bytes(self) -> int:
-        return operand_bytes(self.plan.shape.format, self.plan.shape.hidden)
+        return operand_bytes(self.plan.shape, self.plan.shape.hidden)
 
     @property
     def up_input(self) -> tuple[Late | int | None, int]:
         """The address and stride of the tokens, in the form that the up GEMM reads."""
+        if self.plan.shape.w4a4:
+            return self.at.results, fp4_stride(self.plan.shape, self.plan.shape.hidden)
         if self.plan.route.conversion is Conversion.NONE:
             return self.own_rows(Role.TOKENS), row_stride(self.call.tokens.data)
         # Converted ones lie in whichever buffer is not written while they are read.

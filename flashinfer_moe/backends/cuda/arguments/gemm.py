@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from flashinfer_moe.backends.cuda.arguments.chunk import Chunk, Role, dtype_code
+from flashinfer_moe.backends.cuda.arguments.chunk import Chunk, Role, dtype_code, expert_stride
 from flashinfer_moe.backends.cuda.device import address, aligned_address
 from flashinfer_moe.backends.cuda.plan import GemmPlan
-from flashinfer_moe.backends.cuda.tensor_maps import token_map, weight_map
+from flashinfer_moe.backends.cuda.tensor_maps import matrix_stride, token_map, weight_map
 from flashinfer_moe.backends.cuda.workspace import activation_stride, operand_bytes
 from flashinfer_moe.kernels.gemm import GEMM_PARAMS
 from flashinfer_moe.kernels.params import Argument, Fields
@@ -33,10 +33,13 @@ def up_argument(chunk: Chunk) -> Argument:
         scale_strides = (given_scales.stride(0), given_scales.stride(1))
     per_token = plan.route.conversion is Conversion.TOKEN_FP8
     presorted = plan.up.gemm.tile.presorted
+    scalars = _scalars(experts.w13)
+    if (divisor := chunk.whole(Role.FP4_DIVISOR)) is not None:
+        scalars[-1] = {"values": divisor, "stride": expert_stride(call.fp4_divisor)}
     return GEMM_PARAMS.pack(
         **_common(chunk, plan.up, "w13", experts.w13, experts.b13),
         tokens=_token_map(chunk, plan.up, at.results, chunk.token_bytes) if presorted else None,
-        scalars=_scalars(experts.w13) + _activation_scalars(experts),
+        scalars=scalars + _activation_scalars(experts),
         tiles=at.up_tiles,
         tile_count=at.totals,
         input=rows,
@@ -59,17 +62,19 @@ def up_argument(chunk: Chunk) -> Argument:
 def down_argument(chunk: Chunk) -> Argument:
     experts, plan, at = chunk.call.experts, chunk.plan, chunk.at
     shape = plan.shape
-    row_bytes = operand_bytes(shape.format, shape.intermediate)
+    row_bytes, stride = operand_bytes(shape, shape.intermediate), activation_stride(shape)
     by_row = plan.requantize is Conversion.BLOCK_FP8  # the up GEMM writes its scales by block
     return GEMM_PARAMS.pack(
         **_common(chunk, plan.down, "w2", experts.w2, experts.b2),
-        tokens=_token_map(chunk, plan.down, at.activations, row_bytes, activation_stride(shape)),
+        tokens=_token_map(chunk, plan.down, at.activations, row_bytes, stride),
         scalars=_scalars(experts.w2),
         tiles=at.down_tiles,
         tile_count=at.totals + 4,
+        input=at.activations,
         input_scales=at.activation_scales,
         row_scales=at.activation_scales if plan.requantize is Conversion.TOKEN_FP8 else None,
         output=chunk.results,
+        input_stride=stride,
         output_stride=2 * shape.hidden,
         input_scale_row_stride=ceil_div(shape.intermediate, FP8_BLOCK_SIZE) if by_row else 1,
         input_scale_block_stride=1 if by_row else chunk.slots,
@@ -82,7 +87,7 @@ def _common(chunk: Chunk, plan: GemmPlan, name: str, weight: Weight, bias: Tenso
     if scales is not None:
         aligned_address(f"{name}.block_scale", scales, 16 if weight.layout.swizzled_scales else 4)
     return {
-        "weights": weight_map(plan, data, name),
+        **_weights(plan, data, name),
         "block_scales": address(scales),
         "block_scales_per_expert": None if scales is None else scales.nbytes // weight.num_experts,
         "bias": address(bias),
@@ -102,7 +107,23 @@ def _common(chunk: Chunk, plan: GemmPlan, name: str, weight: Weight, bias: Tenso
     }
 
 
-def _token_map(chunk: Chunk, plan: GemmPlan, start: int, row_bytes: int, stride: int = 0) -> bytes:
+def _weights(plan: GemmPlan, data: Tensor, name: str) -> Fields:
+    if plan.gemm.wgmma:
+        return {"weights": weight_map(plan, data, name)}
+    size = data.element_size()
+    return {
+        "weight_data": aligned_address(name, data),
+        "weight_matrix_stride": matrix_stride(data.shape, data.stride()) * size,
+        "weight_row_stride": data.stride(-2) * size,
+        "weight_bytes": data.shape[1:].numel() // data.shape[-2] * size,
+    }
+
+
+def _token_map(
+    chunk: Chunk, plan: GemmPlan, start: int, row_bytes: int, stride: int = 0
+) -> bytes | None:
+    if not plan.gemm.wgmma:
+        return None
     device, box_rows = chunk.call.tokens.data.get_device(), plan.gemm.tile.token_box_rows
     return token_map(device, start, chunk.slots, row_bytes, stride or row_bytes, box_rows)
 
@@ -111,8 +132,7 @@ def _per_expert(value: Tensor | float | None, default: float = 1.0, column: int 
     if not isinstance(value, Tensor):
         return {"fallback": default if value is None else value}
     offset = column * value.stride(1) if value.shape[1:] == (2,) else 0
-    stride = value.stride(0) if value.numel() > 1 else 0
-    return {"values": value.data_ptr() + 4 * offset, "stride": stride}
+    return {"values": value.data_ptr() + 4 * offset, "stride": expert_stride(value)}
 
 
 def _scalars(weight: Weight) -> list[Fields]:

@@ -2,10 +2,17 @@
 
 from torch import Tensor
 
-from flashinfer_moe.backends.cuda.arguments.chunk import Chunk, Role, dtype_code, row_stride
+from flashinfer_moe.backends.cuda.arguments.chunk import (
+    Chunk,
+    Role,
+    dtype_code,
+    expert_stride,
+    row_stride,
+)
 from flashinfer_moe.backends.cuda.device import address
 from flashinfer_moe.backends.cuda.plan import GemmPlan, RoutePlan
 from flashinfer_moe.backends.cuda.workspace import activation_stride
+from flashinfer_moe.kernels.fp4 import GATHER_PARAMS, GATHER_ROWS
 from flashinfer_moe.kernels.params import Argument, Fields, Late
 from flashinfer_moe.kernels.routing import (
     CONVERT_PARAMS,
@@ -45,6 +52,23 @@ def choice_argument(choice: Logits, plan: RoutePlan, ids: Tensor) -> Argument:
     return ROUTE_PARAMS.pack(
         choice={**_rule(choice, ids), **late, "tokens": ids.shape[0]},
         sort={"blocks": plan.blocks, "block_tokens": plan.block_tokens},
+    )
+
+
+def gather_argument(chunk: Chunk) -> Argument:
+    at, (rows, stride) = chunk.at, chunk.up_input
+    return GATHER_PARAMS.pack(
+        tokens=chunk.own_rows(Role.TOKENS),
+        divisors=chunk.whole(Role.FP4_DIVISOR),
+        tiles=at.up_tiles,
+        tile_count=at.totals,
+        token_of_row=at.token_of_row,
+        rows=rows,
+        token_stride=row_stride(chunk.call.tokens.data),
+        row_stride=stride,
+        divisor_stride=expert_stride(chunk.call.fp4_divisor),
+        columns=chunk.plan.shape.hidden,
+        tile_blocks=chunk.plan.up.gemm.tile.tokens // GATHER_ROWS,
     )
 
 
@@ -129,8 +153,8 @@ def _sort(chunk: Chunk) -> Fields:
 
 
 def _tiling(plan: GemmPlan, tiles: int) -> Fields:
-    tile = plan.gemm.tile
-    return {"tiles": tiles, "tokens": tile.tokens, "step": tile.token_step, "cluster": tile.cluster}
+    tile, step = plan.gemm.tile, plan.gemm.token_step
+    return {"tiles": tiles, "tokens": tile.tokens, "step": step, "cluster": tile.cluster}
 
 
 def _convert(chunk: Chunk) -> Fields:

@@ -1,7 +1,7 @@
 // Brings a stage's block scales to shared memory, in the way that their layout allows.
 #pragma once
 
-#include "gemm/hopper/pipeline.cuh"
+#include "gemm/pipeline.cuh"
 
 DEVICE const u8* expert_scales(const GemmParams& params, const Work& work) {
   return params.block_scales + work.tokens.expert() * params.block_scales_per_expert;
@@ -30,15 +30,16 @@ class ScaleBlocks {
     }
   }
 
-  // Returns the bytes that are on their way.
-  DEVICE int copy(const Ring& ring, int stage, u64 policy) const {
+  // Calls `copy_block(destination, source, bytes)` for each, and returns the bytes of all.
+  template <class Copy>
+  DEVICE int copy(const Ring& ring, int stage, Copy copy_block) const {
     const int start = stage * kScaleBlockBytes, bytes = min(kScaleBlockBytes, block_bytes_ - start);
     int total = 0;
 #pragma unroll
     for (int i = 0; i < kScaleBlocks; ++i) {
       if (i > 0 && blocks_[i] == blocks_[i - 1]) continue;
-      copy_bulk(ring.scales() + i * kScaleBlockBytes, scales_ + (blocks_[i] * block_bytes_ + start),
-                bytes, ring.full(), policy);
+      copy_block(ring.scales() + i * kScaleBlockBytes,
+                 scales_ + (blocks_[i] * block_bytes_ + start), bytes);
       total += bytes;
     }
     return total;
@@ -142,10 +143,36 @@ class PromotionGather {
   const float* weight_scales_;
 };
 
+// Block-scaled tokens: threads gather the words of scales that follow each row's codes.
+class TokenScaleGather {
+ public:
+  DEVICE TokenScaleGather(const GemmParams& params, const Work& work, u32 thread)
+      : params_(params), tile_(work.tokens), thread_(thread) {}
+
+  // What lies past a row's end becomes zero.
+  DEVICE void copy(const Ring& ring, int stage) const {
+    constexpr int kWords = larger(kStageScaleBytes / 4, 1);
+    const int byte = stage * kStageScaleBytes + thread_ % kWords * 4;
+    const int bytes = max(min(params_.scale_columns - byte, 4), 0);
+    const u8* column = params_.input + params_.input_bytes + (bytes ? byte : 0);
+    for (int word = thread_; word < kTileTokens * kWords; word += kGatherThreads) {
+      copy_part_of_word(ring.scales() + kTokenScalesOffset + 4 * word,
+                        column + u64(tile_.row(word / kWords)) * params_.input_stride, bytes);
+    }
+  }
+
+ private:
+  const GemmParams& params_;
+  TokenTile tile_;
+  int thread_;
+};
+
 struct NothingToGather {
   DEVICE NothingToGather(const GemmParams&, const Work&, u32) {}
   DEVICE void copy(const Ring&, int) const {}
 };
 
-using ScaleGather = Conditional<kPromoted, PromotionGather,
-                                Conditional<kGathersScales, ScaleWords, NothingToGather>>;
+using ScaleGather =
+    Conditional<kPromoted, PromotionGather,
+                Conditional<kBlockScaled, TokenScaleGather,
+                            Conditional<kGathersScales, ScaleWords, NothingToGather>>>;

@@ -1,19 +1,24 @@
 // The ring of stages between the loaders and the consumers.
 //
 //   barrier  waited on by           arrivals
-//   full     the consuming team     each thread that starts TMA copies, and each that gathers
+//   full     the consuming team     each thread that starts TMA copies, and each that copies itself
 //   empty    the loaders            each warp of the consuming team, in every block of the cluster
 //   turn     a team, before a tile  the other team, once it has issued its last MMA
 #pragma once
 
-#include "gemm/hopper/shape.cuh"
+#include "gemm/shape.cuh"
 
 struct PromotionScales {
   float tokens[kTileTokens];
   float2 weights[4];  // of the upper and lower rows of each warpgroup
 };
 
-constexpr int kScaleBytesPerStage = kPromoted            ? sizeof(PromotionScales)
+// Block-scaled tokens' scales follow the weights'.
+constexpr int kTokenScalesOffset = kScaleBlocks * kScaleBlockBytes;
+
+constexpr int kScaleBytesPerStage = kPromoted ? sizeof(PromotionScales)
+                                    : kBlockScaled
+                                        ? kTokenScalesOffset + kTileTokens * kStageScaleBytes
                                     : kCopiesScaleBlocks ? kScaleBlocks * kScaleBlockBytes
                                     : kDecoded           ? kTileRows * kStageScaleWords * 4
                                                          : 16;
@@ -29,7 +34,8 @@ struct StageControl {
 
   DEVICE void init() {
     if (threadIdx.x >= kStages) return;
-    full[threadIdx.x].init((kGathersTokens ? 1 : 2) + (kGathers ? kGatherThreads : 0));
+    const int for_weights = Config::kUsesTma ? 1 : kWeightThreads;
+    full[threadIdx.x].init(for_weights + !kGathersTokens + (kGathers ? kGatherThreads : 0));
     empty[threadIdx.x].init(4 * kTeamWarpgroups * kCluster);
   }
 };
@@ -52,6 +58,7 @@ class Ring {
   // As in CUTLASS, no proxy fence follows: the barrier alone orders `cp.async` before wgmma.
   DEVICE void wait_until_full() const { full().wait(lap_); }
   DEVICE void release(int stage) const {
+    if (!Config::kUsesTma) __syncwarp();  // one lane speaks for the reads of all
     if (lane_index() >= kCluster) return;
     kCluster == 1 ? control_.empty[stage].arrive()
                   : control_.empty[stage].arrive_in_block(lane_index());

@@ -1,7 +1,8 @@
 // The variant's tile, and everything that follows from it.
 //
-// Weights are wgmma's A operand, in boxes of 64 rows, and tokens are its N. A team of warpgroups
-// works on one tile. With two teams, one runs its epilogue while the other multiplies.
+// Weights are the MMA's A operand, and tokens are its N. A warpgroup is four warps, which each take
+// 16 rows of a box of 64. A team of warpgroups works on one tile. With two teams, one runs its
+// epilogue while the other multiplies.
 #pragma once
 
 #include "formats/layouts.cuh"
@@ -21,12 +22,14 @@ constexpr bool kIsUp = Config::kIsUp;
 constexpr bool kGated = Activation::kGated;
 constexpr bool kDecoded = Format::kPath == Path::kDecoded;
 constexpr bool kPromoted = Format::kPath == Path::kPromoted;
+constexpr bool kBlockScaled = Format::kPath == Path::kBlockScaled;
 
 constexpr int kTeams = Config::kTeams;
 constexpr int kTeamWarpgroups = Config::kWarpgroups / kTeams;
 constexpr int kConsumerWarps = 4 * Config::kWarpgroups;
 constexpr int kThreads = 32 * kConsumerWarps + 128;
-constexpr int kGatherThreads = 96;
+// Of the last warpgroup, these load weights, and the rest gather tokens and scales.
+constexpr int kWeightThreads = Config::kUsesTma ? 32 : 64, kGatherThreads = 128 - kWeightThreads;
 constexpr int kCluster = Config::kCluster;  // blocks that share a tile of weights
 
 constexpr int kBoxes = Config::kBoxes;  // for each warpgroup
@@ -40,21 +43,22 @@ constexpr int kSteps = Config::kSteps;
 constexpr int kStepWeightBytes = kDecoded ? kDecodeSpan * Format::kBits / 8 : 128;
 constexpr int kStageWeightBytes = kSteps * kStepWeightBytes;  // of one row
 
-// Decoded formats' scales are copied in blocks of 128 rows if they are swizzled. Otherwise they are
+// Narrow blocks' scales are copied in blocks of 128 rows if they are swizzled. Otherwise they are
 // gathered in aligned words, of which a row that starts anywhere needs one more.
-constexpr int kStepScales = kDecodeSpan / Format::kScaleSpan;  // of one row
+constexpr int kStepScales =
+    8 * kStepWeightBytes / Format::kBits / Format::kScaleSpan;  // of one row
 constexpr int kStageScaleBytes = kSteps * kStepScales * Format::kScaleBytes;
 constexpr int kStageScaleWords = kStageScaleBytes / 4 + 1;
 constexpr int kScaleBlocks = kGated ? 3 : ceil_div(kTileRows, 128);
 constexpr int kScaleBlockBytes = 128 * kStageScaleBytes;
-constexpr bool kCopiesScaleBlocks = kDecoded && ScaleLayout::kSwizzled;
-constexpr bool kGathersScales = kPromoted || (kDecoded && !kCopiesScaleBlocks);
-constexpr bool kGathersTokens = kIsUp && !Config::kPresorted;
+constexpr bool kCopiesScaleBlocks = (kDecoded || kBlockScaled) && ScaleLayout::kSwizzled;
+constexpr bool kGathersScales = kPromoted || kBlockScaled || (kDecoded && !kCopiesScaleBlocks);
+constexpr bool kGathersTokens = !Config::kUsesTma || (kIsUp && !Config::kPresorted);
 constexpr bool kGathers = kGathersTokens || kGathersScales;
 
 static_assert(kDecoded ? kSteps % 2 == 0 : kSteps == 1);
 static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);
-static_assert(kTileTokens % 8 == 0);
+static_assert(kTileTokens % 8 == 0 && (!kBlockScaled || kCopiesScaleBlocks));
 
 using TileSchedule = Schedule<kTileFeatures, kCluster>;
 using Accumulators = float[kBoxes][kTileTokens / 2];
@@ -68,10 +72,10 @@ DEVICE int stage_count(const GemmParams& params) {
 // The row of the input that a tile's token comes from.
 DEVICE u32 input_row(const GemmParams& params, const Work& work, int token) {
   const int row = work.tokens.row(token);
-  return kIsUp ? __ldcg(params.token_of_row + row) : row;
+  return kIsUp && !kBlockScaled ? __ldcg(params.token_of_row + row) : row;
 }
 
-// A row of the tile, as a row of the stored weights. TMA interleaves the two halves of a gated tile
+// A row of the tile, as a row of the stored weights. The two halves of a gated tile are interleaved
 // in runs of eight rows, which puts a feature's gate and up in one thread's accumulators.
 struct WeightRow {
   int place;  // the feature it gives, but for any shuffle

@@ -1,7 +1,7 @@
 // From a tile's sums to its results: scales, bias and activation.
 #pragma once
 
-#include "gemm/hopper/writer.cuh"
+#include "gemm/writer.cuh"
 
 // Constructed before the main loop, which then hides the latency of its loads.
 class Epilogue {

@@ -1,7 +1,7 @@
 // Reads a thread's codes and scales from a stage, and decodes them to an MMA's operands.
 #pragma once
 
-#include "gemm/hopper/scale_loaders.cuh"
+#include "gemm/scale_loaders.cuh"
 
 // Codes in the checkpoints' order. A thread's 16 columns of a row lie together.
 template <class Format>

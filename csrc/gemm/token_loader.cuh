@@ -1,7 +1,7 @@
-// The three warps that load tokens, and any scales that have to be gathered.
+// The warps that load tokens, and any scales that have to be gathered.
 #pragma once
 
-#include "gemm/hopper/scale_loaders.cuh"
+#include "gemm/scale_loaders.cuh"
 #include "ptx/launch.cuh"
 
 // The up GEMM's tokens lie anywhere, and Hopper's TMA cannot gather. So eight threads copy each
@@ -53,7 +53,8 @@ class TokenGather {
   u32 sources_[kPasses], destinations_[2] = {};
 };
 
-// The down GEMM's tokens follow one another, as do presorted ones. One thread has TMA copy them.
+// The down GEMM's tokens follow one another, as do presorted ones. So TMA can copy them, if the
+// card has it.
 class TokenBoxes {
  public:
   DEVICE TokenBoxes(const GemmParams& params, const Work& work, u32 /*thread*/)

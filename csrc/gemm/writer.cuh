@@ -2,11 +2,12 @@
 // memory wants whole runs of one token's features, so they are transposed in shared memory.
 #pragma once
 
-#include "gemm/hopper/pipeline.cuh"
+#include "gemm/pipeline.cuh"
 
 // A decoding down GEMM wants its input in decode order.
 constexpr bool kWritesDecodeOrder = kIsUp && kDecoded;
-constexpr bool kKeepsFeatureOrder = !kWritesDecodeOrder && Config::kShuffle == 0;
+constexpr bool kStoresMatrices =
+    kHasHopperInstructions && !kWritesDecodeOrder && Config::kShuffle == 0;
 
 // A crew is the fewest warpgroups that hold all the features which have to be stored together.
 constexpr int kWarpgroupFeatures = kTileFeatures / kTeamWarpgroups;
@@ -122,7 +123,7 @@ class Writer {
   // Puts eight tokens of each run into eight rows of the buffer.
   DEVICE void stage(u8* rows, const u32 (&pairs)[kRuns]) const {
     const u32 lane = lane_index();
-    if (kKeepsFeatureOrder) {
+    if constexpr (kStoresMatrices) {
       const u32 offset = swizzled<kRowBytes>(lane % 8, 2 * run_start(lane / 8 % kRuns));
       store_matrices_transposed(shared_address(rows) + offset, pairs);
     } else {

@@ -1,0 +1,48 @@
+import importlib
+import json
+
+import pytest
+import torch
+
+from flashinfer_moe import ops
+from flashinfer_moe.backends.cuda.device import Device
+from flashinfer_moe.cli import selftest
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """The reference backend in place of an RTX 4090."""
+    runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
+    for module in (selftest, runner):
+        monkeypatch.setattr(module, "device_of", lambda place: Device(0, "sm_89", 128))
+    monkeypatch.setattr(selftest, "_current_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(selftest, "_TOKEN_COUNTS", (3,))
+    monkeypatch.setattr(selftest, "build_with_progress", len)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("arch", "count"), [("", None), ("8.0", 18), ("12.0", 23)])
+def test_every_format_passes(arch, count, cli, run_as):
+    run_as(arch)
+    checks = json.loads(cli("selftest", "--json").out)["checks"]
+    assert [check["verdict"] for check in checks] == ["passed"] * (count or len(checks))
+
+
+def test_the_report_names_the_card_and_each_failure(cli, pretend_card, monkeypatch):
+    def faulty(call, execute=ops.execute):
+        if call.experts.format == "mxfp8":
+            raise RuntimeError("illegal address\nand advice")
+        return execute(call) * (1.5 if call.experts.format == "nvfp4" else 1)
+
+    monkeypatch.setattr(ops, "execute", faulty)
+    lines = {line.split(",")[0]: line for line in cli("selftest", status=1).out.splitlines()}
+    assert lines["mxfp8"].strip().endswith("FAILED: illegal address")
+    assert "FAILED: 3 of 3 tokens" in lines["nvfp4"]
+    assert "passed" in lines["bf16"]
+    assert "7 of 9 passed" in lines
+    assert any(line.split() == ["kernels_for", "sm_89"] for line in lines)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
+def test_it_needs_a_gpu(cli):
+    assert "needs a CUDA GPU" in cli("selftest", status=1).err
