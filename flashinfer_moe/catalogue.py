@@ -19,6 +19,7 @@ from flashinfer_moe.backends.cuda import (
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan
 from flashinfer_moe.checkpoints import BUILTIN_MODELS, ModelDescription, describe_model
 from flashinfer_moe.jit import JitSpec, parse_arch, target_archs
+from flashinfer_moe.kernels.comm import allreduce_specs
 from flashinfer_moe.kernels.fp4 import gen_check_module
 from flashinfer_moe.kernels.hardware import HOPPER, hardware, short_name
 from flashinfer_moe.kernels.quantize import quantizer_specs
@@ -83,7 +84,7 @@ def select_specs(
             specs += specs_for_layer(shape) if model else specs_for_all_sizes(shape)
             specs += [gen_check_module(arch)] if shape.w4a4 else []
         if model is None or flashinfer_layouts:
-            specs += quantizer_specs(arch)
+            specs += quantizer_specs(arch) + allreduce_specs(arch)
         specs += [s for p in tuned if p.shape.arch == arch for s in p.specs().values()]
 
     by_name = {spec.name: spec for spec in specs}
