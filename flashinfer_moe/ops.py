@@ -130,7 +130,7 @@ def execute(call: Call) -> Tensor | Unfinalized:
     """Runs a call of any API."""
     x = call.tokens.data
     if torch.is_grad_enabled():
-        _refuse_gradients(_differentiable(call))
+        refuse_gradients(_differentiable(call))
     if not _is_traced(x):
         return _backend(x.device).run(call)
     if not call.finalize:
@@ -145,7 +145,7 @@ def execute(call: Call) -> Tensor | Unfinalized:
 def execute_route(choice: Logits) -> tuple[Tensor, Tensor]:
     """Runs the routing of any API."""
     if torch.is_grad_enabled():
-        _refuse_gradients({"logits": choice.logits})
+        refuse_gradients({"logits": choice.logits})
     if not _is_traced(choice.logits):
         return _route(choice)
     weights, ids = torch.ops.flashinfer_moe.route(*flat.flatten(choice))
@@ -204,7 +204,7 @@ def _differentiable(call: Call) -> dict[str, Tensor | None]:
     }
 
 
-def _refuse_gradients(tensors: dict[str, Tensor | None]) -> None:
+def refuse_gradients(tensors: dict[str, Tensor | None]) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.requires_grad:
             raise RuntimeError(

@@ -1,0 +1,218 @@
+"""Single experts modules of transformers: their activations, and its FP8 storage."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
+from transformers.activations import ACT2FN
+from transformers.integrations import finegrained_fp8, moe
+
+import flashinfer_moe as fm
+import flashinfer_moe.integrations.transformers
+from flashinfer_moe.backends.reference.agreement import token_errors
+from tests.integrations.checkpoints import save_checkpoint
+from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.layers import random_choices, random_experts, random_tokens
+
+EXPERTS, HIDDEN, INTERMEDIATE = 8, 256, 128
+
+
+def make_config(**settings):
+    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
+    return SimpleNamespace(_experts_implementation="flashinfer_moe", **sizes | settings)
+
+
+def make_module(act_fn="silu", gate=None, flags=None, **attributes):
+    """FP32 experts, declared as a model file of transformers declares them."""
+
+    class Module(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.act_fn = ACT2FN[act_fn]
+            vars(self).update(attributes)
+
+    if gate is not None:
+        Module._apply_gate = lambda self, z: gate(self, *z.chunk(2, dim=-1))
+    module = moe.use_experts_implementation(Module, **flags or {})(make_config())
+    experts = random_experts("fp32", "swiglu" if module.has_gate else "relu2")
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    module.register_parameter(first, torch.nn.Parameter(experts.w13.data * 3))
+    module.down_proj = torch.nn.Parameter(experts.w2.data)
+    module.num_experts = EXPERTS
+    return module
+
+
+def make_inputs():
+    choice, ids = random_choices(9)
+    return torch.randn(9, HIDDEN), ids.long(), choice
+
+
+def clamped(module, gate, up):
+    return F.silu(gate.clamp(max=module.limit)) * up.clamp(-module.limit, module.limit)
+
+
+def stepped(module, gate, up):
+    return F.silu(gate).clamp(max=module.limit) * up.clamp(-module.limit, module.limit)
+
+
+def shifted(module, gate, up):
+    gate, up = (
+        gate.clamp(max=module.swiglu_limit),
+        up.clamp(-module.swiglu_limit, module.swiglu_limit),
+    )
+    return gate * (module.swiglu_alpha * gate).sigmoid() * (up + 1)
+
+
+KNOWN = {
+    "swish": {"act_fn": "swish"},
+    "gelu": {"act_fn": "gelu"},
+    "gelu_tanh": {"act_fn": "gelu_pytorch_tanh"},
+    "gelu_new": {"act_fn": "gelu_new"},
+    "gelu_without_gate": {"act_fn": "gelu", "flags": {"has_gate": False}},
+    "relu_without_gate": {"act_fn": "relu", "flags": {"has_gate": False}},
+    "unused_limit": {"limit": 1.0},
+    "clamped": {"gate": clamped, "limit": 2},
+    "stepped": {"gate": stepped, "limit": 2.0},
+    "shifted": {"gate": shifted, "swiglu_limit": 2.0, "swiglu_alpha": 1.5},
+}
+UNKNOWN = {
+    "mish": {"act_fn": "mish"},
+    "gated_relu2": {"act_fn": "relu2"},
+    "clipped_gelu": {"act_fn": "gelu_10"},
+    "gelu_tanh_without_gate": {"act_fn": "gelu_new", "flags": {"has_gate": False}},
+    "swapped": {"gate": lambda module, gate, up: F.silu(up) * gate},
+    "distant_clamp": {"gate": lambda module, gate, up: F.silu(gate.clamp(max=3000)) * up},
+    "other_setting": {
+        "gate": lambda module, gate, up: F.silu(gate) * up * getattr(module, "gain", 1),
+        "gain": 2,
+    },
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_an_activation_is_known_by_what_it_computes(name):
+    module, inputs = make_module(**KNOWN[name]), make_inputs()
+    expected = moe.batched_mm_experts_forward(module, *inputs)
+    assert_close_per_token(module(*inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_any_other_activation_is_refused(name):
+    with pytest.raises(ValueError, match=r"the activation of Module with act_fn \w+ is none"):
+        make_module(**UNKNOWN[name])(*make_inputs())
+
+
+def test_code_that_we_would_skip_is_refused():
+    patched, normalised = make_module(), make_module()
+    patched._apply_gate = lambda z: z
+    normalised.has_post_expert_norm = True
+    for module, message in ((patched, "_apply_gate"), (normalised, "normalises")):
+        with pytest.raises(ValueError, match=message):
+            module(*make_inputs())
+
+
+def test_a_slot_of_another_rank_adds_nothing():
+    module, (x, ids, choice) = make_module(), make_inputs()
+    expected = module(x, ids[:, :1], choice[:, :1])
+    ids[:, 1], choice[:, 1] = EXPERTS, 0
+    assert_same_bits(module(x, ids, choice), expected)
+
+
+def test_offloaded_weights_are_not_held_after_the_forward():
+    module = make_module()
+    module._hf_hook = SimpleNamespace(offload=True)
+    module(*make_inputs())
+    memory = StorageWeakRef(module.down_proj.untyped_storage())
+    del module.down_proj
+    assert memory.expired()
+
+
+def make_fp8_module(block_size=(128, 128), scheme="dynamic", scale_fmt="float", **settings):
+    """Swapped in by transformers itself, with its parameters still to be filled."""
+    quantization = SimpleNamespace(
+        dequantize=False,
+        weight_block_size=block_size,
+        activation_scheme=scheme,
+        scale_fmt=scale_fmt,
+        expert_dtype=settings.get("expert_dtype", "fp8"),
+    )
+    model = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": torch.nn.Module()})})
+    config = make_config(hidden_act="silu", **settings)
+    model.config = SimpleNamespace(get_text_config=lambda: config)
+    finegrained_fp8.replace_with_fp8_linear(model, quantization_config=quantization)
+    return model.mlp.experts
+
+
+def fill(module, experts):
+    module.to_empty(device=experts.device)
+    for name, weight in (("gate_up_proj", experts.w13), ("down_proj", experts.w2)):
+        data, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+        data.copy_(weight.data.view(data.dtype))
+        source = weight.scale if weight.block_scale is None else weight.block_scale
+        if source.element_size() == 1:
+            source = source.view(torch.float8_e8m0fnu)
+        scales.copy_(source.view(scales.shape))
+        if weight.input_scale is not None:
+            getattr(module, f"{name}_activation_scale").copy_(weight.input_scale)
+
+
+FP8_MODULES = {
+    "block": ("fp8_block", {}),
+    "block_ue8m0": ("fp8_block", {"scale_fmt": "ue8m0"}),
+    "tensor": ("fp8_tensor", {"block_size": None}),
+    "tensor_static": ("fp8_tensor", {"block_size": None, "scheme": "static"}),
+    "fp4": ("mxfp4", {"expert_dtype": "fp4", "scale_fmt": "ue8m0"}),
+}
+
+
+@pytest.mark.parametrize("name", FP8_MODULES)
+def test_fp8_modules(device, name):
+    format, settings = FP8_MODULES[name]
+    static = (0.02, torch.linspace(0.1, 0.2, EXPERTS)) if "static" in name else None
+    activation = fm.Activation("swiglu", limit=1.5)
+    experts = random_experts(
+        format, activation, device=device, input_scales=static, layout=fm.Layout()
+    )
+    if name == "block_ue8m0":
+        for weight in (experts.w13, experts.w2):
+            weight.block_scale.log2_().ceil_().exp2_()
+    module = make_fp8_module(swiglu_limit=1.5, **settings)
+    fill(module, experts)
+    x, (choice, ids) = random_tokens(9, experts), random_choices(9, device=device)
+    expected = fm.routed_moe(x, choice, ids, experts)
+    assert_same_bits(module(x, ids, choice), expected)
+
+    scales = module.down_proj_scale_inv
+    scales.copy_(scales.float() * 2)
+    assert_same_bits(module(x, ids, choice), expected * 2)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(x, ids, choice), expected * 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"block_size": (64, 64)}, r"blocks of \(64, 64\)"),
+        ({"scheme": "static"}, "static activation scales"),
+        ({"intermediate_size": 96}, "the intermediate size is 96"),
+    ],
+)
+def test_fp8_blocks_that_we_would_misread_are_refused(settings, message):
+    x, ids, choice = make_inputs()
+    with pytest.raises(ValueError, match=message):
+        make_fp8_module(**settings).to_empty(device="cpu")(x.bfloat16(), ids, choice)
+
+
+@pytest.mark.gpu
+def test_an_fp8_checkpoint_loads_and_runs(tmp_path):
+    """Without a GPU, transformers would dequantise it."""
+    pytest.importorskip("accelerate")
+    exact, ids = save_checkpoint("fp8_block", tmp_path), torch.randint(256, (1, 40))
+    model = type(exact).from_pretrained(
+        tmp_path, device_map="cuda", experts_implementation="flashinfer_moe"
+    )
+    assert model.model.layers[0].mlp.experts.down_proj.dtype is torch.float8_e4m3fn
+    assert token_errors(model(ids.cuda()).logits[0], exact(ids).logits[0]).median() < 0.08
