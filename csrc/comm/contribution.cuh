@@ -3,37 +3,66 @@
 
 #include "comm/values.cuh"
 
-// Slots are summed in FP32 and in order. The whole warp must call it.
-DEVICE Bits contribution(const ContributionParams& params, int chunks, const Place& place) {
-  constexpr int kInFlight = 128 / sizeof(Bits);
-  const Bits base = params.base ? load_chunk(params.base, place.index) : Bits{};
-  if (params.slots == 0) return base;
+// One token's. Slots are summed in FP32 and in order. The whole warp must use it.
+class Contribution {
+ public:
+  DEVICE Contribution(const AllReduceParams& params, u32 token)
+      : params_(params.contribution), chunks_(params.chunks), first_slots_(look_up(token, 0)) {}
 
-  Chunk sum{};
+  DEVICE Bits operator()(const Place& place) const {
+    const Bits base = load_chunk(params_.base, place.index);
+    if (params_.slots == 0) return base;
+
+    const u8* column = static_cast<const u8*>(params_.rows) + place.chunk * sizeof(Bits);
+    const u32 row_bytes = chunks_ * sizeof(Bits);
+    Chunk sum{};
+    Slot own = first_slots_;
 #pragma unroll 1
-  for (int first = 0; first < params.slots; first += kInFlight) {
-    // Lane i looks up slot `first + i`.
-    u32 own_row = ~0u, own_weight = 0;
-    if (const int slot = first + lane_index() % kInFlight; slot < params.slots) {
-      const int index = place.token * params.token_stride + slot * params.slot_stride;
-      own_row = params.row_of_slot ? params.row_of_slot[index] : index;
-      if (params.weights) own_weight = load_bits(params.weights, params.weight_dtype, index);
-    }
-
-    Bits loaded[kInFlight];
+    for (u32 first = 0; first < params_.slots; first += kInFlight) {
+      if (first > 0 && first % 32 == 0) own = look_up(place.token, first);
+      u32 rows[kInFlight];
+      Bits loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const u32 row = __shfl_sync(kAllLanes, own_row, i);
-      const i64 index = u64{row} * u32(chunks) + place.chunk;
-      loaded[i] = row < params.row_count ? load_chunk(params.rows, index) : Bits{};
-    }
-    // A skipped slot's weight may be anything, even NaN.
-    const float given = params.weights ? from_bits(own_weight, params.weight_dtype) : 1;
-    const float weight = own_row < params.row_count ? given : 0;
+      for (int i = 0; i < kInFlight; ++i) rows[i] = __shfl_sync(kAllLanes, own.row, first + i);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      sum = sum + loaded[i].widen().times(__shfl_sync(kAllLanes, weight, i));
+      for (int i = 0; i < kInFlight; ++i) {
+        loaded[i] = load_chunk(column + u64{rows[i]} * row_bytes, 0, rows[i] < params_.row_count);
+      }
+      const float weight = weight_of(own);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        sum = sum + loaded[i].widen().times(__shfl_sync(kAllLanes, weight, first + i));
+      }
     }
+    return Bits::round(sum.times(params_.factor) + base.widen());
   }
-  return Bits::round(sum.times(params.factor) + base.widen());
-}
+
+ private:
+  // The weight stays as it is stored, so that nothing waits for it before the rows are asked for.
+  struct Slot {
+    u32 row, weight_bits;
+  };
+
+  // Lane i gets slot `first + i`.
+  DEVICE Slot look_up(u32 token, u32 first) const {
+    const u32 slot = first + lane_index();
+    const u32 index = token * params_.token_stride + slot * params_.slot_stride;
+    const bool exists = slot < params_.slots;
+    Slot found{exists ? index : ~0u, 0};
+    if (exists && params_.row_of_slot) found.row = params_.row_of_slot[index];
+    if (exists && params_.fp32_weights) found.weight_bits = params_.fp32_weights[index];
+    if (exists && params_.narrow_weights) found.weight_bits = params_.narrow_weights[index];
+    return found;
+  }
+
+  DEVICE float weight_of(const Slot& slot) const {
+    const float narrow = Bits{{{slot.weight_bits}}}.widen().values[0];
+    const float wide = params_.fp32_weights ? __uint_as_float(slot.weight_bits) : 1;
+    // A skipped slot's weight may be anything, even NaN.
+    return slot.row >= params_.row_count ? 0 : params_.narrow_weights ? narrow : wide;
+  }
+
+  const ContributionParams& params_;
+  const u32 chunks_;
+  const Slot first_slots_;
+};

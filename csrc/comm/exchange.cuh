@@ -38,15 +38,16 @@ class Exchange {
   DEVICE explicit Exchange(const AllReduceParams& params)
       : params_(params.exchange), tokens_(params.tokens), chunks_(params.chunks) {}
 
-  // Returns once `result` can be read. `term` gives this rank's Bits for a Place.
-  template <class Term>
-  DEVICE void run(const Share& share, Term term) {
+  // Returns once the sums can be read. `term_of(token)(place)` gives this rank's Bits.
+  template <class TermOf>
+  DEVICE void run(const Share& share, TermOf term_of) {
     Header& own = header(params_.rank);
     const u64 call = __ldcg(&own.calls);
     healthy_ = !__ldcg(&own.gave_up);
     second_inbox_ = call % 2;
 
-    share.for_each_token([&](int token) {
+    share.for_each_token([&](u32 token) {
+      const auto term = term_of(token);
       const int first = params_.two_shot ? owner(token) : 0;
       const int end = params_.two_shot ? first + 1 : params_.ranks;
       const int row = first_term_row(token) + params_.rank;
@@ -55,7 +56,7 @@ class Exchange {
     meet(2 * call + 1);
 
     if (params_.two_shot) {
-      share.for_each_token([&](int token) {
+      share.for_each_token([&](u32 token) {
         if (owner(token) != params_.rank) return;
         share.for_each_chunk(token, [&](Place place) {
           send(0, params_.ranks, sum_row(token), place, sum_of_terms(place));
@@ -70,8 +71,8 @@ class Exchange {
     }
   }
 
-  // NaN if a peer has failed.
-  DEVICE Bits result(const Place& place) const {
+  // The sum over the ranks, or NaN if a peer has failed.
+  DEVICE Bits operator()(const Place& place) const {
     if (!healthy_) return Bits::round(Chunk{}.times(infinity()));
     return params_.two_shot ? receive(sum_row(place.token), place) : sum_of_terms(place);
   }
@@ -98,22 +99,21 @@ class Exchange {
   }
   DEVICE int sum_row(int token) const { return tokens_ + params_.ranks - 1 + token; }
 
-  DEVICE void send(int first_rank, int end_rank, i64 row, const Place& place,
+  DEVICE void send(int first_rank, int end_rank, u32 row, const Place& place,
                    const Bits& bits) const {
     if (!healthy_ || !place.real) return;
 #pragma unroll 1
     for (int rank = first_rank; rank < end_rank; ++rank) {
-      store_chunk(inbox(rank), row * chunks_ + place.chunk, bits);
+      store_chunk(inbox(rank), u64{row} * chunks_ + place.chunk, bits);
     }
   }
 
-  DEVICE Bits receive(i64 row, const Place& place) const {
-    return load_chunk(inbox(params_.rank), row * chunks_ + place.chunk);
+  DEVICE Bits receive(u32 row, const Place& place, bool enabled = true) const {
+    return load_chunk(inbox(params_.rank), u64{row} * chunks_ + place.chunk, enabled);
   }
 
   // In rank order, so that every rank, and either protocol, gets the same bits.
   DEVICE Bits sum_of_terms(const Place& place) const {
-    constexpr int kInFlight = 128 / sizeof(Bits);
     const int row = first_term_row(place.token);
     Chunk sum = Chunk{}.times(-1);  // adding to -0 changes nothing, not even a zero's sign
 #pragma unroll 1
@@ -121,7 +121,7 @@ class Exchange {
       Bits terms[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        terms[i] = first + i < params_.ranks ? receive(row + first + i, place) : Bits{};
+        terms[i] = receive(row + first + i, place, first + i < params_.ranks);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -161,6 +161,6 @@ class Exchange {
   }
 
   const ExchangeParams& params_;
-  const int tokens_, chunks_;
+  const u32 tokens_, chunks_;
   bool healthy_ = true, second_inbox_ = false;
 };

@@ -11,32 +11,28 @@ class RowNorm {
  public:
   // The whole cluster must construct it.
   DEVICE RowNorm(const AllReduceParams& params, const Share& share)
-      : params_(params), first_chunk_(share.first_chunk()) {
-#if __CUDA_ARCH__ >= 900
-    if (params.split == 1 || !params.norm.gamma) return;
+      : params_(params), share_(share) {
+    if (!in_cluster() || !params.norm.gamma) return;
     if (threadIdx.x == 0) {
       arrivals().init(1);
-      arrivals().arrive_expecting(pieces() * sizeof(uint2));
+      arrivals().arrive_expecting(share.row_pieces() * sizeof(uint2));
     }
-    wait_for_cluster_to_start();
-#endif
+    arrive_in_cluster();
   }
 
   // The first pass. The whole warp must call it.
   DEVICE void keep(const Place& place, const Chunk& values, const Chunk& gamma) {
     Kept kept;
     float squares = 0;
-    // Compared as integers, a NaN is the largest. So it reaches the scale.
-    u32 peak = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       squares += values.values[i] * values.values[i];
       kept.values[i] = values.values[i] * (params_.norm.gamma_bias + gamma.values[i]);
-      peak = max(peak, __float_as_uint(kept.values[i]) & 0x7fffffff);
     }
+    u32 peak = kept.amax_bits();
     if (place.real) {
-      row()[place.chunk - first_chunk_] = kept;
-      peaks()[place.chunk - first_chunk_] = peak;
+      row()[place.chunk - share_.first_chunk()] = kept;
+      peaks()[place.chunk - share_.first_chunk()] = peak;
     }
     squares = sum_over_lanes(place.real ? squares : 0);
     peak = __reduce_max_sync(kAllLanes, place.real ? peak : 0);
@@ -46,13 +42,11 @@ class RowNorm {
   // Between the passes. The whole block must call it.
   DEVICE void reduce() {
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    if (params_.split > 1) arrivals().wait(0);
-#endif
+    if (in_cluster()) arrivals().wait(0);
     float squares = 0;
     u32 peak = 0;
 #pragma unroll 1
-    for (int piece = lane_index(); piece < pieces(); piece += 32) {
+    for (u32 piece = lane_index(); piece < share_.row_pieces(); piece += 32) {
       squares += __uint_as_float(summaries()[piece].x);
       peak = max(peak, summaries()[piece].y);
     }
@@ -62,14 +56,14 @@ class RowNorm {
   }
 
   DEVICE Bits normalized(const Place& place) const {
-    const Kept kept = row()[place.chunk - first_chunk_];
+    const Kept kept = row()[place.chunk - share_.first_chunk()];
     return Bits::round(kept.times(factor_));
   }
 
   // The largest normalised magnitude of the row, and of the aligned run of chunks around `place`.
   DEVICE float row_amax() const { return normalized_peak(row_peak_); }
   DEVICE float block_amax(const Place& place, u32 chunks) const {
-    const u32* run = peaks() + (place.chunk / chunks * chunks - first_chunk_);
+    const u32* run = peaks() + (place.chunk / chunks * chunks - share_.first_chunk());
     u32 peak = 0;
     for (int i = 0; i < chunks; ++i) peak = max(peak, run[i]);
     return normalized_peak(peak);
@@ -95,15 +89,19 @@ class RowNorm {
     return barrier;
   }
 
-  DEVICE int pieces() const { return ceil_div(params_.chunks, 32); }
+  DEVICE bool in_cluster() const { return kHasHopperInstructions && share_.blocks() > 1; }
 
-  DEVICE void publish(int piece, uint2 summary) {
-    if (lane_index() >= params_.split) return;
-#if __CUDA_ARCH__ >= 900
-    if (params_.split > 1)
-      return send_to_block(lane_index(), summaries() + piece, summary, arrivals());
-#endif
-    summaries()[piece] = summary;
+  DEVICE void publish(u32 piece, uint2 summary) {
+    if (!in_cluster()) {
+      if (lane_index() == 0) summaries()[piece] = summary;
+      return;
+    }
+    // Only now must the other blocks be ready, so their start hides behind the loads.
+    if (!cluster_started_) wait_for_cluster();
+    cluster_started_ = true;
+    if (lane_index() < share_.blocks()) {
+      send_to_block(lane_index(), summaries() + piece, summary, arrivals());
+    }
   }
 
   DEVICE float normalized_peak(u32 peak) const {
@@ -111,7 +109,8 @@ class RowNorm {
   }
 
   const AllReduceParams& params_;
-  const int first_chunk_;
+  const Share& share_;
   float factor_;
   u32 row_peak_;
+  bool cluster_started_ = false;
 };

@@ -4,18 +4,17 @@
 // one warp's. Tensors are [tokens, chunks] unless they say otherwise.
 #pragma once
 
-#include "formats/dtype.cuh"
+#include "ptx/types.cuh"
 
 // A rank's term of the sum: base + factor * (the weighted sum of each token's slots).
 struct ContributionParams {
-  const void* base;        // null means zeros
-  const void* rows;        // [row_count, chunks]
-  const int* row_of_slot;  // null means the slot's index. Rows that do not exist are skipped.
-  const void* weights;     // by slot; null means ones
-  Dtype weight_dtype;
-  u32 row_count;
-  int slots;
-  int token_stride, slot_stride;  // from a token and one of its slots to the slot's index
+  const void* base;           // null means zeros
+  const void* rows;           // [row_count, chunks]
+  const int* row_of_slot;     // null means the slot's index. Rows that do not exist are skipped.
+  const u32* fp32_weights;    // by slot. Without these or the next, weights are ones.
+  const u16* narrow_weights;  // in the activations' type
+  u32 row_count, slots;
+  u32 token_stride, slot_stride;  // from a token and one of its slots to the slot's index
   float factor;
 };
 
@@ -37,22 +36,22 @@ struct NormParams {
   float gamma_bias, epsilon, inverse_hidden;
 };
 
-enum class Quantizer : int { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kMxfp8, kNvfp4 };
+enum class Quantizer : int { kStaticFp8 = 1, kTokenFp8, kGroupFp8, kMxfp8, kNvfp4 };
 
 struct QuantizationParams {
-  void* codes;
+  void* codes;  // null ends the work at the norm
   u8* scales;
   const float* scale_address;  // null means `scale`
   float scale;
   Quantizer quantizer;
-  int block_chunks;  // under one scale
+  u32 block_chunks;  // under one scale
   int tile_rows;     // of MXFP8's and NVFP4's scales: 128 or 8, or 0 if they are row-major
 };
 
 struct AllReduceParams {
-  int tokens, chunks;
-  int split;          // blocks that share a token. They are a cluster, and have no other token.
-  int block_pieces;   // of a token, for each of them
+  u32 tokens, chunks;
+  u32 split_bits;     // log2 of the blocks that share a token: a cluster, with no other token
+  u32 block_pieces;   // of a token, for each of them
   int release_early;  // the next kernel may start before this one ends
   ContributionParams contribution;
   NormParams norm;

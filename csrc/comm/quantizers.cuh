@@ -23,10 +23,12 @@ DEVICE void store_group_scale(const AllReduceParams& params, int token, int grou
   u8* byte = params.quantization.scales + (group / 4 * height + token) * 4 + group % 4;
   *byte = scale;
   if (group == groups - 1) {
+#pragma unroll 1
     for (int i = 1; i < 4 - group % 4; ++i) byte[i] = 0;
   }
   // The tensor ends with its last column's last token.
   if (token == params.tokens - 1 && group / 4 < (groups - 1) / 4) {
+#pragma unroll 1
     for (int i = 1; i < height - token; ++i) byte[4 * i] = 0;
   }
 }
@@ -46,12 +48,11 @@ DEVICE void quantize_block(const AllReduceParams& params, const RowNorm& norm, c
 
 // `given_scale` is static FP8's divisor, or NVFP4's multiplier.
 DEVICE void quantize(const AllReduceParams& params, const RowNorm& norm, const Place& place,
-                     const Chunk& values, float given_scale) {
+                     float given_scale) {
+  const Chunk values = norm.normalized(place).widen();
   const QuantizationParams& out = params.quantization;
   uint2* fp8_codes = static_cast<uint2*>(out.codes) + place.index;
   switch (out.quantizer) {
-    case Quantizer::kNone:
-      return;
     case Quantizer::kStaticFp8:
       *fp8_codes = values.over(given_scale).to_e4m3();
       return;

@@ -1,10 +1,12 @@
-// Chunks as they lie in memory, in the activations' type, and where a thread's chunk belongs.
+// Chunks as they lie in memory, in the activations' type, and which of them a thread works on.
 #pragma once
 
 #include "comm/params.cuh"
+#include "formats/numbers.cuh"
+#include "ptx/load.cuh"
 
 struct Fp32;
-// The generated Config names the number type.
+// The generated Config names the number type, and says whether there are peers.
 #include "config.cuh"
 
 template <class Number>
@@ -17,31 +19,31 @@ struct Stored {
 
 template <>
 struct Stored<Fp32> {
-  float4 words[2];
+  uint4 words[2];
 
-  static DEVICE Stored round(const Chunk& chunk) {
-    const float* v = chunk.values;
-    return {{{v[0], v[1], v[2], v[3]}, {v[4], v[5], v[6], v[7]}}};
-  }
-  DEVICE Chunk widen() const {
-    const float4 a = words[0], b = words[1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
+  static DEVICE Stored round(const Chunk& chunk) { return __builtin_bit_cast(Stored, chunk); }
+  DEVICE Chunk widen() const { return __builtin_bit_cast(Chunk, *this); }
 };
 
 using Bits = Stored<Config::Number>;
 
-// Past the L1 cache: nothing is read twice, and another GPU may have written it.
-DEVICE Bits load_chunk(const void* tensor, i64 index) {
+// Chunks that a thread asks for before it waits for the first.
+constexpr int kInFlight = 128 / sizeof(Bits);
+
+// Zeros unless `enabled`.
+DEVICE Bits load_chunk(const void* tensor, u64 index, bool enabled) {
   Bits bits;
 #pragma unroll
   for (int i = 0; i < sizeof(Bits) / 16; ++i) {
-    bits.words[i] = __ldcg(static_cast<const Bits*>(tensor)[index].words + i);
+    bits.words[i] = load_if(enabled, static_cast<const Bits*>(tensor)[index].words + i);
   }
   return bits;
 }
 
-DEVICE void store_chunk(void* tensor, i64 index, const Bits& bits) {
+// Zeros if there is no tensor.
+DEVICE Bits load_chunk(const void* tensor, u64 index) { return load_chunk(tensor, index, tensor); }
+
+DEVICE void store_chunk(void* tensor, u64 index, const Bits& bits) {
   static_cast<Bits*>(tensor)[index] = bits;
 }
 
@@ -53,41 +55,44 @@ DEVICE Chunk operator+(Chunk sum, const Chunk& term) {
 
 // A thread's chunk. Lanes past the end of the row read its last chunk too, and write nothing.
 struct Place {
-  int token, chunk;
-  i64 index;  // in a [tokens, chunks] tensor
+  u32 token, chunk;
+  u64 index;  // in a [tokens, chunks] tensor
   bool real;
 };
 
-// What one block works on: the same pieces of every so many tokens.
+// What one block works on: some pieces of one token or, with peers, of every so many tokens.
 class Share {
  public:
   DEVICE explicit Share(const AllReduceParams& params)
       : params_(params),
-        first_token_(blockIdx.x / params.split),
-        first_piece_(blockIdx.x % params.split * params.block_pieces) {}
+        first_piece_((blockIdx.x & (blocks() - 1)) * params.block_pieces),
+        own_piece_(first_piece_ + warp_index()) {}
 
-  DEVICE int first_chunk() const { return first_piece_ * 32; }
+  // Those that share a token.
+  DEVICE u32 blocks() const { return 1 << params_.split_bits; }
+  DEVICE u32 row_pieces() const { return (params_.chunks + 31) / 32; }
+  DEVICE u32 first_token() const { return blockIdx.x >> params_.split_bits; }
+  DEVICE u32 first_chunk() const { return first_piece_ * 32; }
 
   template <class Work>
   DEVICE void for_each_token(Work work) const {
-    const u32 step = params_.split > 1 ? params_.tokens : gridDim.x;
+    const u32 step = gridDim.x >> params_.split_bits;
 #pragma unroll 1
-    for (u32 token = first_token_; token < params_.tokens; token += step) work(token);
+    for (u32 token = first_token(); token < params_.tokens; token += step) work(token);
   }
 
   // Whole warps do the work.
   template <class Work>
-  DEVICE void for_each_chunk(int token, Work work) const {
-    const int chunks = params_.chunks;
-    const int end = min(first_piece_ + params_.block_pieces, ceil_div(chunks, 32));
+  DEVICE void for_each_chunk(u32 token, Work work) const {
+    const u32 chunks = params_.chunks, end = min(first_piece_ + params_.block_pieces, row_pieces());
 #pragma unroll 1
-    for (int piece = first_piece_ + warp_index(); piece < end; piece += blockDim.x / 32) {
-      const int wanted = piece * 32 + lane_index(), chunk = min(wanted, chunks - 1);
-      work(Place{token, chunk, i64{token} * chunks + chunk, wanted < chunks});
+    for (u32 piece = own_piece_; piece < end; piece += blockDim.x / 32) {
+      const u32 wanted = piece * 32 + lane_index(), chunk = min(wanted, chunks - 1);
+      work(Place{token, chunk, u64{token} * chunks + chunk, wanted < chunks});
     }
   }
 
  private:
   const AllReduceParams& params_;
-  const int first_token_, first_piece_;
+  const u32 first_piece_, own_piece_;
 };

@@ -21,10 +21,9 @@ DEVICE i64 nanoseconds() {
   return now;
 }
 
-// Like `sync_cluster`, but it spares the fence, and so publishes only initialised barriers.
-DEVICE void wait_for_cluster_to_start() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+// The halves of `sync_cluster`, without its fence: they publish only initialised barriers.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores to `target` as the block of that rank has it, and counts 8 bytes on its `barrier`.
 DEVICE void send_to_block(u32 rank, uint2* target, uint2 value, const MemoryBarrier& barrier) {

@@ -13,21 +13,19 @@ from flashinfer_moe.comm.fusion import Epilogue, Fusion, Quantization, Slots
 from flashinfer_moe.comm.peers import Peers
 from flashinfer_moe.jit import Kernel
 from flashinfer_moe.kernels.comm import ALLREDUCE_PARAMS, CHUNK, PIECE, gen_allreduce_module
+from flashinfer_moe.kernels.hardware import hardware
 from flashinfer_moe.kernels.params import Fields
 from flashinfer_moe.model import plain_format
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of formats/dtype.cuh
 
 
 def run(fusion: Fusion, peers: Peers | None = None, timeout: float = 0) -> None:
     """Without `peers`, the sum has this rank's term alone."""
     message, (base, slots), epilogue, options = fusion
     device = device_of(message.device)
-    from_hopper_on = not device.arch.startswith("sm_8")  # clusters, and dependent launch
-    # The values under one scale must be one block's.
+    # Clusters are proven on Hopper only, and the values under one scale must be one block's.
     block = epilogue.quantization.block if epilogue.quantization else 0
-    clusters = from_hopper_on and PIECE % (block or PIECE) == 0
-    exchange: Fields = {"ranks": 1}
+    clusters = hardware(device.arch).wgmma and PIECE % (block or PIECE) == 0
+    exchange: Fields = {}
     if peers is None:
         grid = plan.local_grid(message.tokens, message.hidden, device.multiprocessors, clusters)
     else:
@@ -40,7 +38,7 @@ def run(fusion: Fusion, peers: Peers | None = None, timeout: float = 0) -> None:
     params = ALLREDUCE_PARAMS.pack(
         tokens=message.tokens,
         chunks=message.hidden // CHUNK,
-        split=grid.split,
+        split_bits=grid.split.bit_length() - 1,
         block_pieces=grid.block_pieces,
         release_early=options.release_early,
         contribution={"base": address(base), **(_slot_fields(fusion, slots) if slots else {})},
@@ -48,29 +46,31 @@ def run(fusion: Fusion, peers: Peers | None = None, timeout: float = 0) -> None:
         quantization=epilogue.quantization and _quantization_fields(epilogue.quantization),
         exchange=exchange,
     )
-    load_kernel(message.dtype, device, grid.shared_bytes).launch(
+    load_kernel(message.dtype, peers is not None, device, grid.shared_bytes).launch(
         grid.blocks,
         grid.threads,
         device.stream,
         params.data,
         cluster=grid.split,
-        dependent=options.dependent_launch and from_hopper_on,
+        dependent=options.dependent_launch and device.dependent_launch,
     )
 
 
 @functools.cache
-def load_kernel(dtype: torch.dtype, device: Device, shared_bytes: int = 0) -> Kernel:
-    module = gen_allreduce_module(plain_format(dtype), device.arch).build_and_load()
+def load_kernel(
+    dtype: torch.dtype, has_peers: bool, device: Device, shared_bytes: int = 0
+) -> Kernel:
+    module = gen_allreduce_module(plain_format(dtype), has_peers, device.arch).build_and_load()
     return module.kernel("allreduce", device.number, shared_bytes)
 
 
 def _slot_fields(fusion: Fusion, slots: Slots) -> Fields:
     expert_major = slots.row_of_slot is None
+    wide = slots.weights is not None and slots.weights.dtype is torch.float32
     return {
         "rows": address(slots.rows),
         "row_of_slot": address(slots.row_of_slot),
-        "weights": address(slots.weights),
-        "weight_dtype": None if slots.weights is None else _DTYPES.index(slots.weights.dtype),
+        "fp32_weights" if wide else "narrow_weights": address(slots.weights),
         "row_count": min(slots.rows.numel() // fusion.message.hidden, 2**31),
         "slots": slots.per_token,
         "token_stride": 1 if expert_major else slots.per_token,

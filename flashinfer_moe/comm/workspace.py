@@ -111,9 +111,6 @@ class AllReduceFusionWorkspace:
                 "the ranks disagree: their (rank, world_size, max_token_num * hidden_dim, bytes "
                 f"of dtype) are {list(found)}"
             )
-        if device.type == "cuda":
-            # Loading a kernel may wait for the GPU, so it must not come while one waits for a peer.
-            launch.load_kernel(dtype, device_of(device))
         inbox_bytes = plan.inbox_bytes(self.world_size, self._size, self._itemsize)
         try:
             self._peers = Peers(self.rank, stations, device, inbox_bytes, all_gather)
@@ -121,6 +118,9 @@ class AllReduceFusionWorkspace:
         except Unreachable as obstacle:
             self.path, self.reason = "torch.distributed", str(obstacle)
             self._check_group(f"{obstacle}, so the sum needs")
+        if device.type == "cuda":
+            # Loading a kernel may wait for the GPU, so it must not come while one waits for a peer.
+            launch.load_kernel(dtype, self._peers is not None, device_of(device))
 
     def _group_gather(self) -> AllGather:
         self._check_group("without a comm_backend, the ranks need")

@@ -1,6 +1,7 @@
-"""Variants of the fused all-reduce: one for each dtype. All else is chosen at run time."""
+"""Variants of the fused all-reduce: each dtype, with peers or alone, for any pattern."""
 
 from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.hardware import short_name
 from flashinfer_moe.kernels.params import Params
 from flashinfer_moe.kernels.source import camel_case, kernel_spec
 from flashinfer_moe.model import Format
@@ -17,19 +18,24 @@ SHARED_BYTES_PER_CHUNK = 36
 MAX_HIDDEN = 20480  # what fits the 99 KB of shared memory that every architecture has
 
 
-def gen_allreduce_module(dtype: Format, arch: str) -> JitSpec:
+def gen_allreduce_module(dtype: Format, has_peers: bool, arch: str) -> JitSpec:
     config: dict[str, int | str] = {
         "number": camel_case(dtype),
+        "has_peers": has_peers,
         "most_threads": 32 * MAX_WARPS,
         "most_blocks": MAX_EXCHANGE_BLOCKS,
         "most_pieces": MAX_HIDDEN // PIECE,
         "header_bytes": HEADER_BYTES,
         "shared_bytes_per_chunk": SHARED_BYTES_PER_CHUNK,
     }
-    name = f"allreduce_{arch.replace('_', '')}_{dtype.value}"
+    name = f"allreduce_{short_name(arch)}_{dtype.value}_{'peers' if has_peers else 'local'}"
     return kernel_spec(name, arch, "comm/allreduce.cu", config)
 
 
 def allreduce_specs(arch: str) -> list[JitSpec]:
     """Every variant."""
-    return [gen_allreduce_module(dtype, arch) for dtype in (Format.BF16, Format.FP16, Format.FP32)]
+    return [
+        gen_allreduce_module(dtype, has_peers, arch)
+        for dtype in (Format.BF16, Format.FP16, Format.FP32)
+        for has_peers in (False, True)
+    ]

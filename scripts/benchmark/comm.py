@@ -15,7 +15,7 @@ from flashinfer_moe import comm
 from flashinfer_moe.autotuner.timing import time_in_turns
 from flashinfer_moe.benchmarking import Rates, token_errors
 
-TOKEN_COUNTS = (1, 4, 16, 32, 64, 512, 4096)
+TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 64, 512, 4096)
 EPSILON = 1e-6
 TOLERANCE = 5e-3
 ROUNDS = 21

@@ -79,11 +79,11 @@ def test_what_rules_out_peer_memory(others, change, reason):
     [
         ("sm_90a", "bf16"),
         ("sm_90a", "fp32"),
-        ("sm_89", "fp16"),
+        ("sm_80", "bf16"),
         ("sm_100a", "bf16"),
         ("sm_120a", "fp16"),
     ],
 )
 def test_a_sample_of_variants_compiles_without_spills(arch, dtype):
-    (spec,) = (spec for spec in allreduce_specs(arch) if spec.name.endswith(dtype))
-    assert jit.performance_problems(spec.build_log) == []
+    specs = [spec for spec in allreduce_specs(arch) if dtype in spec.name]
+    assert [jit.performance_problems(spec.build_log) for spec in specs] == [[], []]
