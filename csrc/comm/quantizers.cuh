@@ -8,13 +8,6 @@
 constexpr float kSmallestTokenScale = 1 / (512 * E4m3::kLargest);
 constexpr float kSmallestGroupScale = 1e-10f;
 
-// Of a scale among rows of `width`, in tiles of `tile_rows` by 4 or else row-major.
-DEVICE i64 tiled_scale_index(i64 row, u32 column, i64 width, int tile_rows) {
-  if (tile_rows == 0) return row * width + column;
-  if (tile_rows == 8) return row / 8 * 8 * width + column / 4 * 32 + row % 8 * 4 + column % 4;
-  return row / 128 * 128 * width + swizzled_scale_row(row % 128, 0) + swizzled_scale_column(column);
-}
-
 // Four groups' bytes make a word, and words are column-major, with the tokens padded to four.
 // Whoever writes the last group or the last token also zeroes the padding after it.
 DEVICE void store_group_scale(const AllReduceParams& params, int token, int group, u32 scale) {

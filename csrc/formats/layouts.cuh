@@ -20,6 +20,13 @@ CONSTEXPR u32 swizzled_scale_row(u32 row, u32 columns) {
 }
 CONSTEXPR u32 swizzled_scale_column(u32 column) { return column / 4 * 512 + column % 4; }
 
+// Of a scale among rows of `width`, in tiles of `tile_rows` by 4 or else row-major.
+CONSTEXPR i64 tiled_scale_index(i64 row, u32 column, i64 width, int tile_rows) {
+  if (tile_rows == 0) return row * width + column;
+  if (tile_rows == 8) return row / 8 * 8 * width + column / 4 * 32 + row % 8 * 4 + column % 4;
+  return row / 128 * 128 * width + swizzled_scale_row(row % 128, 0) + swizzled_scale_column(column);
+}
+
 // The layouts of a weight matrix's block scales, as policies. Where they are not swizzled, a
 // scale's index is `row(r, columns) + column(c)`.
 struct LinearScales {

@@ -18,16 +18,6 @@ struct QuantizeParams {
   int inverted;               // global_scale holds the reciprocal
 };
 
-DEVICE i64 scale_index(const QuantizeParams& params, i64 row, int block) {
-  const i64 width = params.padded_blocks;
-  if (params.tile_rows == 128) {
-    return row / 128 * 128 * width + swizzled_scale_row(row % 128, width) +
-           swizzled_scale_column(block);
-  }
-  if (params.tile_rows == 8) return row / 8 * 8 * width + block / 4 * 32 + row % 8 * 4 + block % 4;
-  return row * width + block;
-}
-
 // Returns the scale byte.
 template <class Recipe, class Number>
 DEVICE u32 quantize_block(const QuantizeParams& params, i64 row, int block) {
@@ -66,6 +56,6 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   wait_for_previous_kernel();
   if (row >= params.padded_rows) return;
   const bool padding = row >= params.rows || block >= params.blocks;
-  params.scales[scale_index(params, row, block)] =
+  params.scales[tiled_scale_index(row, block, params.padded_blocks, params.tile_rows)] =
       padding ? 0 : quantize_block<Config::Recipe, Config::Number>(params, row, block);
 }

@@ -16,13 +16,10 @@ struct From16Bit {
 template <int kSpan>
 DEVICE u32 source_scale(const ConvertParams& params, int row, int column) {
   const int columns = params.columns / kSpan;
-  row += params.first_row;
-  // Row tiles are counted in 64 bits, since a batch has no bound.
-  const i64 swizzled = i64{row / 128} * swizzled_scale_row(128, columns) +
-                       swizzled_scale_row(row % 128, columns) +
-                       swizzled_scale_column(column / kSpan);
+  const int tile_rows = params.swizzled_scales ? 128 : 0;
+  const int width = tile_rows ? round_up(columns, 4) : columns;
   return params
-      .source_scales[params.swizzled_scales ? swizzled : i64{row} * columns + column / kSpan];
+      .source_scales[tiled_scale_index(params.first_row + row, column / kSpan, width, tile_rows)];
 }
 
 struct FromMxfp8 {

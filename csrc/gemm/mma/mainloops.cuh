@@ -6,6 +6,10 @@
 #include "gemm/mma/operands.cuh"
 #include "ptx/fp4.cuh"
 
+// ptxas loads as far ahead as it can see, and in a wide tile it would spill to do so. It moves no
+// load across a `__syncwarp`.
+constexpr bool kCrowded = kBoxes * kTileTokens > 64;
+
 template <class Multiply>
 DEVICE void for_each_stage(const TileContext& tile, Multiply multiply) {
   const int stages = stage_count(tile.params);
@@ -20,9 +24,9 @@ DEVICE void for_each_stage(const TileContext& tile, Multiply multiply) {
 // Adds the products of a stage's tokens kFirst to kEnd to `sums`, which start at token kFirst.
 template <class Operand, int kEnd, int kFirst, class Sums>
 DEVICE void multiply_stage(const TileContext& tile, Sums& sums) {
-  // Unrolled, operands that are widened first would leave a wide tile too few registers.
-  constexpr bool kCrowded = Format::kBits == 8 && !kHasFp8Mma && kBoxes * kTileTokens > 64;
-#pragma unroll(kCrowded ? 1 : 4)
+  // Operands that are widened first take too many registers for a barrier to be enough.
+  constexpr bool kRolled = kCrowded && Format::kBits == 8 && !kHasFp8Mma;
+#pragma unroll(kRolled ? 1 : 4)
   for (int slice = 0; slice < 4; ++slice) {
     u32 a[kBoxes][4];
     WeightOperands(tile.consumer).load(tile.ring, slice, a);
@@ -32,6 +36,7 @@ DEVICE void multiply_stage(const TileContext& tile, Sums& sums) {
         Mma<Operand>::multiply(&sums[box][4 * j - kFirst / 2], a[box], b);
       }
     });
+    if (kCrowded && !kRolled && slice < 3) __syncwarp();
   }
 }
 
@@ -108,6 +113,7 @@ struct Mainloop<Path::kDecoded, Format> {
           Mma<Bf16>::multiply(&sums[box][4 * j], boxes[box].operands[slice], b);
         }
       });
+      if (kCrowded && slice == 1) __syncwarp();
     }
   }
 };
