@@ -14,8 +14,9 @@ struct FinalizeParams {
   int chunks;  // of eight values, in one row
 };
 
-// A warp sums 32 chunks of one token.
-extern "C" __global__ void __launch_bounds__(128)
+// A warp sums 32 chunks of one token. Unless it is told that few blocks will do, ptxas saves
+// registers by keeping only two loads in flight.
+extern "C" __global__ void __launch_bounds__(128, 8)
     finalize(const __grid_constant__ FinalizeParams params) {
   constexpr int kInFlight = 8;
   let_next_kernel_start();
