@@ -37,6 +37,7 @@ class TokenOperands {
     load_matrices<2 * kGroups>(address, operands);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) use(kFirst / 8 + group, operands + 2 * group);
+    if (kFirst == 64 && kEnd > 96) __syncwarp();  // or ptxas would load them all at once, and spill
     if constexpr (kFirst + 16 < kEnd) each<kEnd, kFirst + 16>(ring, step, slice, use);
   }
 

@@ -13,6 +13,7 @@ from flashinfer_moe.backends.cuda.plan import GemmPlan
 from flashinfer_moe.jit import check, driver
 
 _MAP_BYTES = 128
+_STREAMING_TOKENS = 32  # up to here, memory alone limits a tile
 
 
 class Geometry(NamedTuple):
@@ -55,7 +56,8 @@ def weight_geometry(
 
 def weight_map(plan: GemmPlan, data: Tensor, name: str) -> bytes:
     geometry = weight_geometry(plan, data.shape, data.stride(), data.element_size())
-    return _encode(data.get_device(), aligned_address(name, data), geometry)
+    streams = plan.gemm.tile.tokens <= _STREAMING_TOKENS
+    return _encode(data.get_device(), aligned_address(name, data), geometry, streams)
 
 
 def token_map(
@@ -68,11 +70,12 @@ def token_map(
 
 
 @functools.lru_cache(maxsize=8192)
-def _encode(device_number: int, start: int, geometry: Geometry) -> bytes:
+def _encode(device_number: int, start: int, geometry: Geometry, streams: bool = False) -> bytes:
     """A map holds an address and sizes, no data, so it cannot go stale."""
     cuda = driver.api()
-    # Fetching two lines at a time pays where it does not split the work of two stages.
-    promotion = 256 if geometry.box[0] == 128 and geometry.strides[0] % 256 == 0 else 128
+    # Fetching two lines at a time pays while weights stream, or if it splits no stage's work.
+    pays = geometry.box[0] == 128 and (streams or geometry.strides[0] % 256 == 0)
+    promotion = 256 if pays else 128
     with driver.current(driver.primary_context(device_number)):
         result = cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,

@@ -62,5 +62,8 @@ def _wide(problem: Problem) -> Tile:
     steps = 2 if problem.shape.decoded else 1
     if not _is_roomy(problem):
         return Tile(96, 1, 2, steps=steps)
+    # For Ampere, ptxas cannot fit this one in registers.
+    if not problem.format.quantized and hardware(problem.shape.arch).capability >= 100:
+        return Tile(160, 1, 2)
     # Three warpgroups leave a thread 168 registers, and widening an operand takes some of them.
     return Tile(64 if problem.format.quantized else 96, 2, 2, steps=steps)
