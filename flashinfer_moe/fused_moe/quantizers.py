@@ -20,6 +20,7 @@ from flashinfer_moe.model.formats import E4M3
 
 _TILE_ROWS = {SfLayout.layout_128x4: 128, SfLayout.layout_8x4: 8, SfLayout.layout_linear: 0}
 _HALF_FLOATS = (torch.bfloat16, torch.float16)
+_MOST_COLUMNS = 1 << 28  # the kernel indexes a row's swizzled scales in 32 bits
 
 
 def fp4_quantize(
@@ -197,7 +198,9 @@ def _check_input(values: Tensor, backend: str, column_multiple: int) -> int:
     """Returns the number of columns."""
     refuse_other_than("backend", backend, "auto", "cuda")
     checks.check_tensor("input", values, _HALF_FLOATS)
-    return _check_columns("input", values, column_multiple)
+    columns = _check_columns("input", values, column_multiple)
+    checks.check_range("the last dimension of input", columns, 1, _MOST_COLUMNS)
+    return columns
 
 
 def _check_columns(name: str, tensor: Tensor, multiple: int) -> int:

@@ -60,11 +60,16 @@ class Params:
     def pack(self, **values: Any) -> Argument:
         """Fields that are left out, or None, are zero."""
         data, late = bytearray(self._type.size), []
-        for position, code, value in _leaves(self._type, 0, values):
+        for name, position, code, value in _leaves(self._type, 0, values):
             if isinstance(value, Late):
                 late.append((position, value))
-            else:
+                continue
+            try:
                 struct.pack_into(code, data, position, value)
+            except (struct.error, OverflowError):
+                raise ValueError(
+                    f"{name} is {value}, which is more than the kernels take"
+                ) from None
         return Argument(bytes(data), tuple(late))
 
     @functools.cached_property
@@ -73,11 +78,11 @@ class Params:
         return _type_of(self._name, text)
 
 
-def _leaves(kind: _Type, start: int, values: Any) -> Iterator[tuple[int, str, Any]]:
+def _leaves(kind: _Type, start: int, values: Any) -> Iterator[tuple[Any, int, str, Any]]:
     for key, value in enumerate(values) if isinstance(values, list) else values.items():
         offset, member = kind.members[key]
         if value is not None and member.code:
-            yield start + offset, member.code, value
+            yield key, start + offset, member.code, value
         elif value is not None:
             yield from _leaves(member, start + offset, value)
 

@@ -217,6 +217,12 @@ def test_bad_values(call, message):
         call()
 
 
+def test_a_row_too_long_to_index_is_refused():
+    row = torch.zeros((), dtype=torch.bfloat16).expand(1, 2**29)
+    with pytest.raises(ValueError, match="last dimension of input is 536870912"):
+        fm.mxfp8_quantize(row)
+
+
 @pytest.mark.parametrize(
     ("function", "name", "value"),
     [

@@ -48,3 +48,8 @@ def test_late_addresses_are_filled_in_within_nested_structs():
 def test_an_unknown_field_is_an_error():
     with pytest.raises(KeyError, match="clusters"):
         Params("routing/params.cuh", "Tiling").pack(clusters=1)
+
+
+def test_a_value_that_its_field_cannot_hold_is_named():
+    with pytest.raises(ValueError, match="input_stride is 4294967296, which is more"):
+        Params("gemm/params.cuh", "GemmParams").pack(input_stride=2**32)

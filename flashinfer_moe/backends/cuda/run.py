@@ -22,9 +22,10 @@ from flashinfer_moe.backends.cuda.variants import plans_for_layer, specs_for_lay
 from flashinfer_moe.jit import Kernel
 from flashinfer_moe.kernels.hardware import HOPPER
 from flashinfer_moe.kernels.params import Argument
-from flashinfer_moe.model import Call, ExpertSet, Logits, Unfinalized, round_up
+from flashinfer_moe.model import Call, ExpertSet, Logits, Unfinalized, checks, round_up
 
 _MOST_SCRATCH_ADDRESSES = 16
+_MOST_NUMBERED_SLOTS = 2**31 - 2**25  # in int32, with room for a routing block past the end
 
 Tactics = tuple[Tactic, Tactic]
 Chooser = Callable[[LayerShape, int, Device], Tactics | None]
@@ -92,6 +93,7 @@ def route(choice: Logits) -> tuple[Tensor, Tensor]:
     if reason := arch_refusal(device.arch):
         raise ValueError(reason)
     tokens, experts = logits.shape
+    _check_numbered(tokens, choice.slots)
     weights = logits.new_empty((tokens, choice.slots), dtype=choice.routing.weight_dtype)
     ids = logits.new_empty((tokens, choice.slots), dtype=torch.int32)
     if tokens == 0:
@@ -148,6 +150,11 @@ def check_runs(shape: LayerShape) -> None:
         raise ValueError(reason)
 
 
+def _check_numbered(tokens: int, slots: int) -> None:
+    """For results that number the slots of a whole batch, which chunks cannot shorten."""
+    checks.check_range("tokens * top_k", tokens * slots, 0, _MOST_NUMBERED_SLOTS)
+
+
 def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:
     x, choice = call.tokens.data, call.choice
     tokens = x.shape[0]
@@ -156,6 +163,7 @@ def _new_result(call: Call, shape: LayerShape) -> Tensor | Unfinalized:
         return call.out
     if call.finalize:
         return x.new_empty((tokens, shape.hidden), dtype=call.out_dtype)
+    _check_numbered(tokens, shape.slots)
     dtype = choice.routing.weight_dtype if isinstance(choice, Logits) else choice.weight_dtype
     return Unfinalized(
         x.new_empty((tokens * shape.slots, shape.hidden), dtype=call.out_dtype),

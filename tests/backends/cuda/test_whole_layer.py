@@ -13,7 +13,7 @@ from flashinfer_moe.backends.cuda import LayerShape, loading, specs_for_layer
 from flashinfer_moe.backends.cuda.device import Device
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
-from flashinfer_moe.model import Call, Choices, Tokens, ceil_div, flat
+from flashinfer_moe.model import Call, Choices, Logits, Tokens, ceil_div, flat
 from tests.support.flashinfer import Problem, trtllm_call
 from tests.support.layers import random_choices, random_experts, random_tokens
 
@@ -105,3 +105,16 @@ def test_flashinfers_routed_calls_plan_for_all_ranks(planned):
     tensors = (p.data, p.ids, p.weights, p.w1.data, p.w2.data)
     fm.cutlass_fused_moe(*tensors, torch.bfloat16, None, ep_size=4, ep_rank=2)
     assert planned == [8, 8, 8]
+
+
+def test_more_slots_than_int32_numbers_are_refused_before_any_launch(monkeypatch):
+    runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
+    monkeypatch.setattr(loading, "load_steps", lambda *_: {})
+    monkeypatch.setattr(runner, "_load", runner._load.__wrapped__)
+    with torch.device("meta"):
+        experts = fm.Experts(torch.empty(32, 16, 8).bfloat16(), torch.empty(32, 8, 8).bfloat16())
+        x, choice = torch.empty(2**26, 8).bfloat16(), Logits(torch.empty(2**26, 32), fm.Routing(32))
+    with pytest.raises(ValueError, match=r"tokens \* top_k is 2147483648"):
+        cuda.route(choice)
+    with pytest.raises(ValueError, match=r"tokens \* top_k is 2147483648"):
+        cuda.run(Call(Tokens(x), experts, choice, x.dtype, finalize=False))
