@@ -4,7 +4,7 @@ import re
 
 from . import driver, settings
 
-_ARCH = re.compile(r"(?:sm_?)?(?P<major>[1-9]\d?)\.?(?P<minor>\d)(?P<suffix>[af]?)")
+_ARCH = re.compile(r"(?:sm_?)?(?P<major>[1-9]\d?)\.?(?P<minor>\d)(?P<suffix>[af]?)", re.ASCII)
 _FIRST_MAJOR_WITH_SUFFIX = {"": 0, "a": 9, "f": 10}
 
 

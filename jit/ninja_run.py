@@ -14,6 +14,7 @@ from .errors import BuildError, CompilerNotFoundError
 
 LOG = "log.txt"
 
+_STEPS = "steps.sh"  # A file of their own, since ninja cannot quote a line break.
 _BYTES_PER_JOB = 512 << 20
 _CGROUP_FILES = [  # The limit and the statistics of a container's memory, in cgroup v2 and v1.
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
@@ -27,7 +28,7 @@ _CGROUP_FILES = [  # The limit and the statistics of a container's memory, in cg
 # nvcc's temporary files in the job's folder, where a killed build leaves them for the sweep.
 _RULE = f"""\
 rule job
-  command = cd $folder && (export TMPDIR=. && $steps) > {LOG} 2>&1; echo "ended $folder $$?"
+  command = cd $folder && (export TMPDIR=. && . ./{_STEPS}) > {LOG} 2>&1; echo "ended $folder $$?"
   description = $folder
 """
 _ENDED = re.compile(r"ended (\S+) (\d+)")
@@ -39,8 +40,8 @@ def run(
     """Run each job's commands in the subfolder of its name; yield names and exit statuses."""
     text = _RULE
     for name, commands in jobs.items():
-        steps = " && ".join(map(shlex.join, commands)).replace("$", "$$")
-        text += f"build {name}.done: job\n  folder = {name}\n  steps = {steps}\n"
+        (folder / name / _STEPS).write_bytes(os.fsencode(" && ".join(map(shlex.join, commands))))
+        text += f"build {name}.done: job\n  folder = {name}\n"
     (folder / "build.ninja").write_bytes(os.fsencode(text))
 
     other_output = []

@@ -54,8 +54,8 @@ def tree_path(source: Source, include_dirs: Sequence[Path]) -> str:
     if isinstance(source, Path):
         for folder in include_dirs:
             if source.is_relative_to(folder):
-                return source.relative_to(folder).as_posix()
-    return source.name
+                return posixpath.normpath(source.relative_to(folder))
+    return posixpath.normpath(source.name)
 
 
 def snapshot(sources: Sequence[Source], include_dirs: Sequence[Path]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashinfer_moe.autotuner import search
 from flashinfer_moe.autotuner.tuner import AutoTuner, card_name
-from flashinfer_moe.autotuner.winners import OP, Winner, Winners, key_for
+from flashinfer_moe.autotuner.winners import MOST, OP, Winner, Winners, key_for
 from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.cuda import (
     Chooser,
@@ -73,6 +73,7 @@ def specs_to_tune(call: Call, buckets: Sequence[int]) -> list[JitSpec]:
     place = call.experts.device
     shape = cuda.shape_of(call)
     cuda.check_runs(shape)
+    checks.check_range("the most tokens to tune for", max(buckets), 1, MOST)
     known = _winners(AutoTuner.get()).buckets(card_name(place), shape)
     return search.specs_to_search(shape, sorted({*buckets} - {*known}), max(buckets))
 
@@ -91,10 +92,10 @@ def _tune_if_possible(tuner: AutoTuner, call: Call, buckets: Sequence[int]) -> N
 
 def _default_buckets(call: Call) -> list[int]:
     if call.tune_max_num_tokens is not None:
-        checks.check_range("tune_max_num_tokens", call.tune_max_num_tokens, 1)
+        checks.check_range("tune_max_num_tokens", call.tune_max_num_tokens, 1, MOST)
         return search.buckets_up_to(call.tune_max_num_tokens)
     power_of_two = 1 << (max(call.tokens.count, search.MAX_TOKENS).bit_length() - 1)
-    return search.buckets_up_to(power_of_two)
+    return search.buckets_up_to(min(power_of_two, MOST))
 
 
 def _winners(tuner: AutoTuner) -> Winners:

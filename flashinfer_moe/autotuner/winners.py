@@ -18,9 +18,10 @@ from flashinfer_moe.backends.cuda import LayerShape, Tactics, refusal, tiles
 from flashinfer_moe.backends.cuda.plan import Plan, make_plan
 from flashinfer_moe.kernels.hardware import is_arch
 from flashinfer_moe.kernels.source import CSRC
+from flashinfer_moe.model import MAX_EXPERTS, MAX_SLOTS
 
 OP = "moe"
-_MOST = 1 << 22  # of any size in a file
+MOST = 1 << 22  # of any size in a file
 
 
 class Winner(NamedTuple):
@@ -79,7 +80,7 @@ class Winners:
                 return buckets[bucket].tactics
         return None
 
-    def plans(self, max_tokens: int = _MOST) -> Iterator[tuple[str, Plan]]:
+    def plans(self, max_tokens: int = MOST) -> Iterator[tuple[str, Plan]]:
         """A card and a plan, for each winner that batches of up to `max_tokens` can get."""
         for (card, shape), buckets in self.layers.items():
             for tactics, tokens, _ in buckets.values():
@@ -105,7 +106,7 @@ def offered(shape: LayerShape, tokens: int) -> tuple[list[tiles.Tactic], list[ti
 
 def all_offered(shape: LayerShape) -> set[tiles.Tactic]:
     """For either GEMM, at any token count."""
-    counts = {round(2 ** (half / 2)) for half in range(2 * _MOST.bit_length())}
+    counts = {round(2 ** (half / 2)) for half in range(2 * MOST.bit_length())}
     tuned = (tactics for tokens in counts for tactics in offered(shape, tokens))
     return {tactic for tactics in (*tuned, *tiles.all_tactics(shape)) for tactic in tactics}
 
@@ -133,7 +134,7 @@ def _normal(shape: LayerShape) -> LayerShape:
 def _decode(key: Key, choice: Choice) -> tuple[LayerShape, int, Winner]:
     """The tactics returned are our own objects, so no text of a file reaches the compiler."""
     shape = _decode_shape(key.problem)
-    if len(key.bucket) != 1 or not 1 <= key.bucket[0] <= _MOST:
+    if len(key.bucket) != 1 or not 1 <= key.bucket[0] <= MOST:
         raise ValueError("a bucket that is no token count")
     (bucket,) = key.bucket
     if not choice:
@@ -162,7 +163,8 @@ def _decode_shape(problem: str) -> LayerShape:
         raise ValueError("a layer that this release cannot describe") from None
     if not all((shape.hidden, shape.intermediate, shape.experts, shape.slots)):
         raise ValueError("a layer with a size of zero")
-    if not is_arch(shape.arch) or refusal(shape):
+    too_many = max(shape.experts, shape.all_experts) > MAX_EXPERTS or shape.slots > MAX_SLOTS
+    if too_many or not is_arch(shape.arch) or refusal(shape):
         raise ValueError("a layer that this release cannot run")
     return shape
 
@@ -174,6 +176,6 @@ def _build(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = typing.get_type_hints(kind)
         return kind(**{name: _build(field, value[name]) for name, field in fields.items()})
-    if kind in (int, bool) and (type(value) is not kind or not 0 <= value <= _MOST):
+    if kind in (int, bool) and (type(value) is not kind or not 0 <= value <= MOST):
         raise ValueError(value)
     return kind(value)

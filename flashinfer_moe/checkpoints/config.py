@@ -3,10 +3,20 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from flashinfer_moe.backends.cuda.shape import MAX_SIZE
 from flashinfer_moe.checkpoints.description import ModelDescription
 from flashinfer_moe.checkpoints.files import MODELOPT_CONFIG, Checkpoint, CheckpointError
 from flashinfer_moe.checkpoints.quantization import Schemes
-from flashinfer_moe.model import Activation, ActivationKind, Format, Routing, Scoring
+from flashinfer_moe.model import (
+    MAX_EXPERTS,
+    MAX_SLOTS,
+    Activation,
+    ActivationKind,
+    Format,
+    Routing,
+    Scoring,
+    checks,
+)
 
 _T = TypeVar("_T")
 
@@ -59,19 +69,21 @@ class _Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
-    def size(self, *keys: str, default: int | None = None) -> int:
+    def size(self, *keys: str, default: int | None = None, most: int = MAX_SIZE) -> int:
         """A positive integer; 0 as well where it is optional."""
         key, value = self._lookup(keys, default)
         least = 1 if default is None else 0
         if type(value) not in (int, float) or value % 1 or value < least:
             raise ValueError(f"{key} must be an integer of at least {least}, got {value!r}")
+        if value > most:
+            raise ValueError(f"{key} must be at most {most}, got {value!r}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         _, value = self._lookup((key,), default)
         if type(value) not in (int, float):
             raise ValueError(f"{key} must be a number, got {value!r}")
-        return float(value)
+        return checks.as_float(key, value)
 
     def flag(self, key: str, default: bool) -> bool:
         _, value = self._lookup((key,), default)
@@ -116,7 +128,7 @@ def read_config(checkpoint: Checkpoint) -> tuple[ModelDescription, Schemes]:
 def _describe(values: Mapping[str, Any], schemes: Schemes) -> ModelDescription:
     config = _Config({**_Config(values).choice(FAMILIES, "model_type"), **values})
     family = values["model_type"]
-    experts = config.size("n_routed_experts", "num_experts", "num_local_experts")
+    experts = config.size("n_routed_experts", "num_experts", "num_local_experts", most=MAX_EXPERTS)
     intermediate = config.size("moe_intermediate_size", "intermediate_size")
     return ModelDescription(
         hidden=config.size("hidden_size"),
@@ -138,7 +150,7 @@ def _describe(values: Mapping[str, Any], schemes: Schemes) -> ModelDescription:
 
 
 def _routing(config: _Config, experts: int) -> Routing:
-    top_k = config.size("num_experts_per_tok", "experts_per_token")
+    top_k = config.size("num_experts_per_tok", "experts_per_token", most=MAX_SLOTS)
     if top_k > experts:
         raise ValueError(f"num_experts_per_tok is {top_k}, but there are only {experts} experts")
     groups = config.size("n_group", default=1) or 1

@@ -43,7 +43,7 @@ class Checkpoint:
             return None
         try:
             content = json.loads(path.read_bytes())  # from bytes, json detects BOMs and UTF-16
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object, got {type(content).__name__}")
@@ -70,6 +70,10 @@ class Checkpoint:
         return tensor
 
     def _open(self, file: str, wanted: str) -> Any:
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise CheckpointError(
+                f"cannot read {wanted}: {_INDEX} names {file!r}; expected a file in {self.source}"
+            )
         if file not in self._open_files:
             path = self._find(file)
             if path is None:

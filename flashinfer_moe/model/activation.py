@@ -100,4 +100,4 @@ def _parameter(name: str, value: float | Tensor, kind: ActivationKind) -> float 
         return value
     if not isinstance(value, (int, float)):
         raise TypeError(f"{name} has type {type(value).__name__}; expected float or Tensor")
-    return float(value)
+    return math.inf if name == "limit" and value == math.inf else checks.as_float(name, value)

@@ -11,6 +11,7 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FLOAT32 = (torch.float32,)
 STRIDE_ALIGNMENT = 16  # bytes: what one vector load or one TMA row needs
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 Member = TypeVar("Member", bound="StringEnum")
 
@@ -49,6 +50,13 @@ def check_range(name: str, value: int, low: int, high: int | None = None) -> Non
     if value < low or (high is not None and value > high):
         accepted = f"at least {low}" if high is None else f"{low} to {high}"
         raise ValueError(f"{name} is {value}; expected {accepted}")
+
+
+def as_float(name: str, value: float) -> float:
+    """A number that reaches a kernel by value."""
+    if not -_LARGEST_FP32 <= value <= _LARGEST_FP32:
+        raise ValueError(f"{name} is {value}; expected a number that FP32 holds")
+    return float(value)
 
 
 def check_tensor(

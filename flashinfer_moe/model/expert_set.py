@@ -13,6 +13,8 @@ from flashinfer_moe.model.formats import FP8_BLOCK_SIZE, Format
 from flashinfer_moe.model.routing import MAX_EXPERTS
 from flashinfer_moe.model.weight import Weight
 
+_INT32_IDS = 2**31
+
 
 @dataclass(frozen=True, eq=False)
 class FoldedScales:
@@ -120,7 +122,7 @@ class ExpertSet:
             raise ValueError(f"{missing}.input_scale is missing; give both weights one, or neither")
 
     def _check_ids(self) -> None:
-        checks.check_range("first_expert", self.first_expert, 0)
+        checks.check_range("first_expert", self.first_expert, 0, _INT32_IDS - self.num_experts)
         if self.expert_map is None:
             return
         if self.first_expert:

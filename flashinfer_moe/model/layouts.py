@@ -52,7 +52,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gate_order", as_member("gate_order", self.gate_order, GateOrder))
-        if self.shuffle not in (0, 16, 32):
+        if type(self.shuffle) is not int or self.shuffle not in (0, 16, 32):
             raise ValueError(f"shuffle is {self.shuffle!r}; expected 0, 16 or 32")
         if self.hopper_interleaved and (self.k_blocked or self.swizzled_scales):
             raise ValueError("hopper_interleaved excludes k_blocked and swizzled_scales")

@@ -90,7 +90,7 @@ class Routing:
             bias=bias,
             groups=groups,
             top_groups=top_groups,
-            scale=float(scale),
+            scale=checks.as_float("scale", scale),
             select_on=select_on,
             shared_experts=shared_experts,
             weight_dtype=weight_dtype,

@@ -163,6 +163,12 @@ def test_a_call_that_cannot_compile_candidates_keeps_its_defaults(tactics_at, tu
         assert (tactics_at(8), tuner.profiling_cache) == (UNTUNED, {})
 
 
+def test_a_bucket_that_no_file_could_hold_is_refused_before_any_work(tactics_at, gpu, tuner):
+    with fm.autotune(tuning_buckets=[8, 2**40]), pytest.raises(ValueError, match="1 to 4194304"):
+        tactics_at(8)
+    assert (gpu.builds, tuner.stats.timed) == ([], 0)
+
+
 def test_a_loaded_file_serves_logits_and_choices_with_no_timing(
     path, tactics_at, gpu, experts, tuner
 ):
@@ -196,6 +202,11 @@ def test_warmup_and_the_catalogue_cover_tuned_tactics(path, tactics_at, gpu, exp
         (["problem", "activation"], "#include", "cannot describe"),
         (["problem", "up_layout", "shuffle"], 16.0, "cannot describe"),
         (["problem", "experts"], 0, "size of zero"),
+        (["problem", "experts"], 1025, "cannot run"),
+        (["problem", "routed_experts"], 2**22, "cannot run"),
+        (["problem", "slots"], 33, "cannot run"),
+        (["problem", "hidden"], 2**18, "cannot run"),
+        (["problem", "arch"], "sm_90a; id", "cannot run"),
     ],
 )
 def test_an_entry_that_does_not_apply_is_skipped_and_kept(path, tactics_at, field, value, reason):

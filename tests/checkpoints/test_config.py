@@ -81,6 +81,12 @@ def test_a_family_fills_in_what_its_config_leaves_out(describe):
         ({"hidden_size": "2048"}, "hidden_size must be an integer .* got '2048'"),
         ({"num_experts": 0}, "num_experts must be an integer of at least 1, got 0"),
         ({"num_experts": 4}, "num_experts_per_tok is 8, but there are only 4"),
+        ({"num_experts": 10**12}, "num_experts must be at most 1024, got 1000000000000"),
+        ({"num_experts": 128, "num_experts_per_tok": 33}, "num_experts_per_tok must be at most 32"),
+        ({"hidden_size": 2**17 + 8}, "hidden_size must be at most 131072"),
+        ({"n_shared_experts": 1000}, "shared_expert_intermediate_size must be at most 131072"),
+        ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor is nan"),
+        ({"routed_scaling_factor": 10**400}, "routed_scaling_factor is 1000"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob must be true or false"),
         ({"hidden_act": "mish"}, "hidden_act must be one of silu.*got 'mish'"),
         ({"n_group": 3}, "n_group is 3"),
@@ -99,7 +105,7 @@ def test_a_bad_key_is_named(describe, changes, message):
         describe(QWEN | changes)
 
 
-@pytest.mark.parametrize("text", ["", '{"hidden_size": 20', "[]"])
+@pytest.mark.parametrize("text", ["", '{"hidden_size": 20', "[]", "[" * 10**5], ids=len)
 def test_a_broken_config_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(CheckpointError, match=r"config\.json .*JSON"):

@@ -171,6 +171,13 @@ def test_a_missing_or_cut_shard_is_named_with_its_tensor(kept_bytes, tmp_path):
         MoELayer.from_pretrained(tmp_path, LAYER)
 
 
+@pytest.mark.parametrize("file", [7, None, "../outside.safetensors", "/outside.safetensors"])
+def test_an_index_may_only_name_the_checkpoints_own_files(file, tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": file}}))
+    with pytest.raises(CheckpointError, match=f"names {re.escape(repr(file))}; expected a file"):
+        Checkpoint(tmp_path).read_tensor("w")
+
+
 def test_pickles_are_never_read(tmp_path):
     save_tiny_model("qwen3", tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")

@@ -16,7 +16,9 @@ def test_spellings(expected, spellings):
     assert {parse_arch(spelling) for spelling in spellings} == {expected}
 
 
-@pytest.mark.parametrize("arch", ["", "9", "hopper", "8.0a", "9.0f", "9.0+PTX", "8.0 9.0"])
+@pytest.mark.parametrize(
+    "arch", ["", "9", "hopper", "8.0a", "9.0f", "9.0+PTX", "8.0 9.0", "9.\u0660"]
+)
 def test_bad_spelling_is_refused(arch):
     with pytest.raises(ValueError, match="arch must be written like"):
         parse_arch(arch)
