@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import flashinfer_moe as fm
-from flashinfer_moe import cutlass_fused_moe, fused_moe
+from flashinfer_moe import cutlass_fused_moe
 from flashinfer_moe.model import ExpertSet
-from tests.support.flashinfer import ACTIVATION_TYPES, PLAIN, Problem, around, on
+from tests.support.cutlass import cutlass_arguments
+from tests.support.flashinfer import ACTIVATION_TYPES, Problem, on
 
 # The formats of the weights and of the tokens.
 MODES = [
@@ -22,63 +23,8 @@ MODES = [
 ]
 
 
-def arguments_of(p):
-    dtype = PLAIN.get(p.token_format, torch.bfloat16)
-    arguments = {
-        "input": p.data,
-        "token_selected_experts": p.ids,
-        "token_final_scales": p.weights,
-        "fc1_expert_weights": p.w1.data,
-        "fc2_expert_weights": p.w2.data,
-        "output_dtype": dtype,
-        "activation_type": ACTIVATION_TYPES[p.activation],
-        "ep_size": p.experts // p.local,
-        "ep_rank": p.first // p.local,
-    }
-    if p.biased:
-        arguments |= {"fc1_expert_biases": p.b1.to(dtype), "fc2_expert_biases": p.b2.to(dtype)}
-    if p.data_scales is not None:
-        arguments["input_sf"] = fm.block_scale_interleave(p.data_scales)
-    names = {
-        "situ": {"alpha": "situ_beta", "beta": "situ_linear_beta"},
-        "clamped_relu2": {"limit": "clamped_relu2_limit"},
-    }.get(p.activation, {})
-    arguments |= {names.get(key, f"swiglu_{key}"): value for key, value in p.parameters.items()}
-    return arguments | quantization_of(p)
-
-
-def quantization_of(p):
-    d1, d2, c, weights = p.w1.factor, p.w2.factor, around(8, p.local), (p.w1, p.w2)
-    if p.format in PLAIN:
-        return {"quant_scales": None}
-    if p.format == "fp8_tensor":
-        return {"quant_scales": [p.x.factor * d1, c, d2 / c, p.x.factor[0]]}
-    if p.format == "fp8_block":
-        return {"quant_scales": [w.scales for w in weights], "use_deepseek_fp8_block_scale": True}
-    if p.format == "mxfp4" and p.token_format in PLAIN:
-        scales = [fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(w.scales) for w in weights]
-        return {
-            "fc1_expert_weights": fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(p.w1.data),
-            "fc2_expert_weights": fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(p.w2.data),
-            "quant_scales": [scale.view(torch.int32) for scale in scales],
-            "use_w4_group_scaling": True,
-        }
-    sf1, sf2 = (
-        fm.block_scale_interleave(w.scales).view(w.scales.shape).view(torch.int32) for w in weights
-    )
-    if p.format == "nvfp4":
-        g1 = torch.tensor(300.0) if p.token_format in PLAIN else 1 / p.x.factor[0]
-        arguments = {"quant_scales": [g1, sf1, d1 / g1, c, sf2, d2 / c]}
-    else:
-        arguments = {"quant_scales": [sf1, d1, sf2, d2], "use_mxfp8_act_scaling": True}
-    if p.format != "mxfp8":
-        arguments["fc1_expert_weights"] = p.w1.data.view(torch.int64)
-        arguments["fc2_expert_weights"] = p.w2.data.view(torch.int64)
-    return arguments
-
-
 def check(problem, device="cpu", **options):
-    arguments = on(device, arguments_of(problem) | options)
+    arguments = on(device, cutlass_arguments(problem) | options)
     result = cutlass_fused_moe(**arguments)
     assert isinstance(result, list)
     assert result[0].dtype is arguments["output_dtype"]
@@ -121,7 +67,7 @@ def test_situ_has_its_own_defaults():
 def test_only_the_first_tensor_parallel_rank_adds_the_second_bias(device):
     problem = Problem(biased=True)
     check(problem, device, tp_size=2, tp_rank=0)
-    arguments = on(device, arguments_of(problem))
+    arguments = on(device, cutlass_arguments(problem))
     problem.b2 = None
     problem.check(cutlass_fused_moe(**arguments, tp_size=2, tp_rank=1)[0])
 
@@ -152,7 +98,7 @@ def test_mxfp4_that_was_never_interleaved(device):
 
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 def test_a_wrong_dtype_in_any_tensor_is_named(mode):
-    arguments = arguments_of(Problem(*mode, parameters={"limit": 1}, biased=True))
+    arguments = cutlass_arguments(Problem(*mode, parameters={"limit": 1}, biased=True))
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
             with pytest.raises(ValueError, match=f"^{name} has dtype"):
@@ -185,12 +131,12 @@ def test_a_wrong_dtype_in_any_tensor_is_named(mode):
 )
 def test_bad_values(changes, message):
     with pytest.raises(ValueError, match=message):
-        cutlass_fused_moe(**arguments_of(Problem()) | changes)
+        cutlass_fused_moe(**cutlass_arguments(Problem()) | changes)
 
 
 def test_clamped_relu2_needs_its_limit():
     with pytest.raises(ValueError, match="clamped_relu2_limit is missing"):
-        cutlass_fused_moe(**arguments_of(Problem(activation="clamped_relu2")))
+        cutlass_fused_moe(**cutlass_arguments(Problem(activation="clamped_relu2")))
 
 
 @pytest.mark.parametrize(
@@ -210,4 +156,4 @@ def test_clamped_relu2_needs_its_limit():
 )
 def test_unimplemented_options(name, value):
     with pytest.raises(NotImplementedError, match=f"^{name}"):
-        cutlass_fused_moe(**arguments_of(Problem()) | {name: value})
+        cutlass_fused_moe(**cutlass_arguments(Problem()) | {name: value})

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import flashinfer_moe as fm
+from flashinfer_moe.backends.cuda import loading
 from tests.support.compare import assert_agrees, assert_close_per_token
 from tests.support.layers import (
     FORMATS,
@@ -19,9 +20,9 @@ from tests.support.layers import (
     random_tokens,
 )
 from tests.support.oracle import check_moe, check_routed_moe, expected_moe
+from tests.support.recipes import CLAMPED, FOREIGN_LAYOUTS, RARER_ACTIVATIONS
 
 ROUTING = fm.Routing(top_k=4)
-CLAMPED = fm.Activation("swiglu", alpha=1.702, beta=1.0, limit=1.5)
 TOKENS = 37  # for tests of anything but the token count: one count keeps the compiles few
 
 
@@ -61,16 +62,7 @@ def test_one_bias_alone(device, absent):
     check(replace(experts, **{absent: None}))
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [
-        *map(fm.Activation, ["geglu", "geglu_tanh", "gelu", "relu", "silu", "identity", "powlu"]),
-        fm.Activation("swiglu_step", limit=1.0),
-        fm.Activation("situ", alpha=0.7, beta=1.3, limit=1.5),
-        fm.Activation("clamped_relu2", limit=1.2),
-    ],
-    ids=lambda activation: activation.kind,
-)
+@pytest.mark.parametrize("activation", RARER_ACTIVATIONS, ids=lambda activation: activation.kind)
 def test_activation(device, activation):
     check(random_experts("bf16", activation, device=device))
 
@@ -115,6 +107,13 @@ def test_shapes_of_the_global_scale(device, format, shape):
     halves = experts.w13.scale * torch.tensor([1.0, 4.0], device=device)
     scale = {"one": halves[0, 0], "per_expert": halves[:, 1]}.get(shape, halves.T.contiguous().T)
     check(replace(experts, w13=replace(experts.w13, scale=scale)))
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "nvfp4"])
+def test_tiny_global_scales_stay_apart_and_in_fp32(device, format):
+    experts = random_experts(format, device=device)
+    w13 = replace(experts.w13, scale=torch.tensor([1e-4, 4e-4], device=device).repeat(8, 1))
+    check(replace(experts, w13=w13, w2=replace(experts.w2, scale=w13.scale[0, 0] / 5)))
 
 
 @pytest.mark.parametrize("format", ["fp8_channel", "fp8_block", "mxfp4"])
@@ -162,6 +161,17 @@ def test_ragged_sizes(device, format, activation, hidden, intermediate):
         check(in_layout(experts, PLAIN), tokens=TOKENS // 2)  # scale rows of 90 or 116 bytes
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_what_the_query_refuses_is_refused_before_any_compile(tokens, monkeypatch):
+    monkeypatch.setattr(loading, "load_plan", lambda *_: pytest.fail("a kernel was wanted"))
+    experts = random_experts(device="cuda", intermediate=100)
+    with pytest.raises(ValueError, match="intermediate size is 100") as refusal:
+        fm.moe(*random_inputs(tokens, experts), experts, ROUTING)
+    sizes = {"hidden_size": 256, "intermediate_size": 100, "num_experts": 8, "top_k": 4}
+    assert str(refusal.value) == fm.why_unsupported(arch="9.0", **sizes)
+
+
 @pytest.mark.parametrize("edge", [8, 16, 32, 64, 128, 256, 512])
 def test_token_counts_around_a_tile_edge(device, edge):
     """Every token goes to experts 5 and 2, so the others are empty."""
@@ -179,30 +189,6 @@ def test_thousands_of_tokens_with_a_hot_expert(device, format):
     logits[:, 3] = 3.5
     logits[:, 6] = -9
     check_moe(x, logits, experts, ROUTING)
-
-
-TRTLLM_BLOCKED = fm.Layout("up_gate_interleaved", shuffle=32, k_blocked=True)
-TRTLLM_SWIZZLED = fm.Layout("up_gate_interleaved", shuffle=32, swizzled_scales=True)
-FOREIGN_LAYOUTS = {
-    "bf16-up_gate": ("bf16", "swiglu", fm.Layout("up_gate")),
-    "bf16-gpt_oss": ("bf16", "swiglu", fm.Layout("gate_up_interleaved")),
-    "bf16-trtllm": ("bf16", "swiglu", TRTLLM_BLOCKED),
-    "bf16-trtllm-relu2": ("bf16", "relu2", TRTLLM_BLOCKED),
-    "fp8_tensor-trtllm": ("fp8_tensor", "swiglu", fm.Layout("up_gate_interleaved", shuffle=32)),
-    "fp8_channel-trtllm": ("fp8_channel", "swiglu", fm.Layout("up_gate_interleaved", shuffle=32)),
-    "fp8_block-up_gate": ("fp8_block", "swiglu", fm.Layout("up_gate")),
-    "fp8_block-trtllm": ("fp8_block", "swiglu", fm.Layout("up_gate", shuffle=16, k_blocked=True)),
-    "mxfp8-trtllm": ("mxfp8", "swiglu", TRTLLM_SWIZZLED),
-    "nvfp4-checkpoint": ("nvfp4", "swiglu", PLAIN),
-    "nvfp4-cutlass": ("nvfp4", "swiglu", fm.Layout("up_gate", swizzled_scales=True)),
-    "nvfp4-trtllm": ("nvfp4", "swiglu", TRTLLM_SWIZZLED),
-    "nvfp4-trtllm-relu2": ("nvfp4", "relu2", TRTLLM_SWIZZLED),
-    "mxfp4-gpt_oss": ("mxfp4", "swiglu", fm.Layout("gate_up_interleaved")),
-    "mxfp4-cutlass": ("mxfp4", "swiglu", fm.Layout("up_gate", hopper_interleaved=True)),
-    "mxfp4-cutlass-relu2": ("mxfp4", "relu2", fm.Layout(hopper_interleaved=True)),
-    "mxfp4-trtllm": ("mxfp4", "swiglu", TRTLLM_SWIZZLED),
-    "mxint4-trtllm": ("mxint4", "swiglu", replace(TRTLLM_BLOCKED, swizzled_scales=True)),
-}
 
 
 @pytest.mark.parametrize("case", FOREIGN_LAYOUTS)

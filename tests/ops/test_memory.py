@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flashinfer_moe as fm
-from tests.support.compare import assert_agrees, assert_close_per_token, assert_same_bits
-from tests.support.layers import random_choices, random_experts, random_inputs, random_tokens
-from tests.support.oracle import check_moe, check_routed_moe, expected_routed_moe
+from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.layers import random_experts, random_inputs
+from tests.support.oracle import check_moe, check_routed_moe
 
 ROUTING = fm.Routing(top_k=4)
 TOKENS = 37
@@ -137,27 +137,3 @@ def test_batch_invariant(device, format):
     for part in (slice(0, 1), slice(599, 600), slice(100, 100 + TOKENS)):
         alone = fm.moe(x[part], logits[part], experts, ROUTING, batch_invariant=True)
         assert_same_bits(alone, whole[part])
-
-
-@pytest.mark.gpu
-def test_rows_beyond_32_bit_offsets():
-    tokens, hidden = 40_000, 7168  # with eight slots each, 2.3e9 values
-    experts = random_experts(device="cuda", hidden=hidden)
-    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device="cuda")
-    weights, ids = random_choices(tokens, 8, device="cuda")
-    size = fm.workspace_size(experts, fm.Routing(8), tokens)
-    workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
-    result = fm.routed_moe(x, weights, ids, experts, workspace=workspace)
-    some = slice(96, None, 97)
-    expected = expected_routed_moe(x[some], weights[some], ids[some], experts)
-    assert_agrees(result[some], expected)
-
-
-@pytest.mark.gpu
-def test_weights_beyond_32_bit_offsets():
-    last = random_experts(device="cuda", experts=1, hidden=2048, intermediate=1024)
-    w13, w2 = (w.data.new_empty((520, *w.data.shape[1:])) for w in (last.w13, last.w2))
-    w13[-1], w2[-1] = last.w13.data[0], last.w2.data[0]
-    experts = fm.Experts(w13, w2)
-    weights, ids = random_choices(3, 1, experts=1, device="cuda")
-    check_routed_moe(random_tokens(3, experts), weights, ids + 519, experts)

@@ -1,0 +1,76 @@
+"""What the searches for faults have in common."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from flashinfer_moe import ops
+from flashinfer_moe.backends import cuda
+from flashinfer_moe.backends.cuda.device import device_of
+from flashinfer_moe.backends.cuda.plan import GemmPlan
+from flashinfer_moe.kernels.hardware import HOPPER
+
+THOROUGH = os.environ.get("THOROUGH_TESTS") == "1"
+
+_GUARD_BYTES = 1 << 16  # more than a tile's worth of short rows
+_POISON = 0xFF  # NaN in every float format, and -1 as an id
+
+
+def card_of(device):
+    """The architecture that `device` has, before any stand-in. The CPU plans as Hopper would."""
+    if device == "cpu":
+        return HOPPER
+    return device_of(torch.device("cuda", torch.cuda.current_device())).arch.rpartition("_on_")[2]
+
+
+def run_with(call, tactics, multiprocessors=None):
+    """With few multiprocessors, a small layer gives each block many tiles, as a real one does."""
+    if not call.tokens.data.is_cuda:
+        return ops.execute(call)
+    grid = GemmPlan.grid
+    with mock.patch.object(GemmPlan, "grid", lambda plan, own: grid(plan, multiprocessors or own)):
+        return cuda.run(call, lambda *_: tactics)
+
+
+class Guards:
+    """Tensors that lie in poison. A stray read spoils a result, and `check` finds a stray write."""
+
+    def __init__(self, device):
+        self.device = device
+        self._held = []
+
+    def empty(self, shape, dtype, gap=0, offset=0):
+        """With `gap` bytes between its rows, and `offset` bytes past an aligned address."""
+        *leading, columns = (shape,) if isinstance(shape, int) else shape
+        wide = torch.Size((*leading, columns + gap // dtype.itemsize))
+        start, size = _GUARD_BYTES + offset, wide.numel() * dtype.itemsize
+        memory = torch.full(
+            (start + size + _GUARD_BYTES,), _POISON, dtype=torch.uint8, device=self.device
+        )
+        rows = memory[start : start + size].view(*leading, wide[-1] * dtype.itemsize)
+        row_bytes = columns * dtype.itemsize
+        self._held += memory[:start], rows[..., row_bytes:], memory[start + size :]
+        return memory[start : start + size].view(dtype).view(wide)[..., :columns]
+
+    def copy(self, tensor, gap=0):
+        if tensor is None:
+            return None
+        if tensor.ndim == 0:
+            return tensor.to(self.device)
+        return self.empty(tensor.shape, tensor.dtype, gap).copy_(tensor)
+
+    @contextmanager
+    def around_new_tensors(self):
+        """Guards the results and the scratch memory that a call allocates itself."""
+
+        def new_empty(like, shape, dtype=None):
+            return self.empty(shape, dtype or like.dtype)
+
+        with mock.patch.object(torch.Tensor, "new_empty", new_empty):
+            yield
+
+    def check(self):
+        guards = torch.cat([guard.flatten() for guard in self._held])
+        assert (guards == _POISON).all(), f"{(guards != _POISON).sum()} guard bytes were written"

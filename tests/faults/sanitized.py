@@ -1,0 +1,162 @@
+"""What scripts/sanitize runs: `python -m tests.faults.sanitized FAMILY`.
+
+The sizes are small and no tile divides them. Inputs and expected results are made on the CPU, so
+that the sanitizer has little else to watch than our kernels.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import flashinfer_moe as fm
+from flashinfer_moe import comm
+from flashinfer_moe.backends.cuda.device import RUN_AS_VARIABLE, device_of
+from flashinfer_moe.backends.cuda.plan import make_plan, plan_route
+from flashinfer_moe.backends.reference.agreement import expect
+from flashinfer_moe.jit import JitSpec
+from flashinfer_moe.kernels.comm import gen_allreduce_module
+from flashinfer_moe.kernels.quantize import gen_quantize_module
+from flashinfer_moe.model import Call, Choices, Format, Tokens, round_up
+from tests.comm import cases as comm_cases
+from tests.faults.harness import card_of, run_with
+from tests.support.compare import assert_agrees, assert_same_bits
+from tests.support.layers import random_choices, random_logits, random_tokens
+from tests.support.recipes import MAIN_RECIPES, RECIPES, offered_tactics, usual_tactics
+
+_MULTIPROCESSORS = 4  # so that blocks take several tiles, and their rings of stages wrap
+_SLOTS = 2
+
+
+class Job(NamedTuple):
+    """Nothing runs or compiles until it is asked to."""
+
+    specs: list[JitSpec]
+    run: Callable[[str], None]  # on a device
+
+
+def layers(*names):
+    def jobs(card):
+        for name in names:
+            recipe = RECIPES[name]
+            hidden, intermediate = (round_up(n, recipe.size_step) for n in (328, 136))
+            sizes = {"experts": 3, "hidden": hidden, "intermediate": intermediate}
+            experts = recipe.experts(bias=torch.float32, **sizes)
+            shape = recipe.shape(experts, _SLOTS, card)
+            for tactics in (
+                _distinct_tactics(shape) if name in MAIN_RECIPES else [usual_tactics(shape)]
+            ):
+                tokens = max(tactic.tile.tokens for tactic in tactics) + 5
+                specs = make_plan(shape, tokens, tactics).specs().values()
+                yield Job([*specs], partial(_run_layer, recipe, experts, tokens, tactics))
+
+    return jobs
+
+
+def _distinct_tactics(shape):
+    """Pairs that hold a narrow and a wide tile of each arrangement of warps, teams and clusters."""
+    ups, downs = (
+        list({replace(t.tile, tokens=t.tile.tokens > 64): t for t in reversed(tactics)}.values())
+        for tactics in offered_tactics(shape)
+    )
+    pairs = zip(itertools.cycle(ups), itertools.cycle(downs))
+    return itertools.islice(pairs, max(len(ups), len(downs)))
+
+
+def _run_layer(recipe, experts, tokens, tactics, device):
+    os.environ[RUN_AS_VARIABLE] = recipe.run_as
+    device_of.cache_clear()
+    x, (weights, ids) = random_tokens(tokens, experts), random_choices(tokens, _SLOTS, experts=3)
+    ids[:, 0] = 2  # more than a tile's worth
+    ids[::3, 1], ids[1] = 2**31 - 1, -1
+    x[-1, ::2], x[-2] = torch.nan, torch.inf
+
+    def call_on(device, count):
+        rows, *choice = (tensor[:count].to(device) for tensor in (x, weights, ids))
+        return Call(Tokens(rows), experts.to(device), Choices(*choice), x.dtype, w4a4=recipe.w4a4)
+
+    result = run_with(call_on(device, tokens), tactics, _MULTIPROCESSORS)
+    assert_agrees(result.cpu()[:-2], expect(call_on("cpu", tokens - 2)))
+
+
+def routers(card):
+    grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2, "shared_experts": 1}
+    rules = {7: {}, 160: grouped, 385: grouped, 1023: {"renormalize": False}}
+    for experts, rule in rules.items():
+        yield Job([plan_route(1, experts).spec(card)], partial(_run_router, experts, rule))
+
+
+def _run_router(experts, rule, device):
+    logits, routing = random_logits(19, experts), fm.Routing(5, **rule)
+    logits[-3:] = torch.tensor([[torch.nan], [torch.inf], [-torch.inf]])
+    ids = fm.route(logits.to(device), routing)[1].cpu()
+    assert torch.equal(ids[:-3], fm.route(logits[:-3], routing)[1])
+    assert ((ids >= 0) & (ids <= experts)).all()
+
+
+def quantizers(card):
+    functions = {
+        Format.NVFP4: lambda x, layout: fm.nvfp4_quantize(x, None, layout),
+        Format.MXFP4: lambda x, layout: fm.mxfp4_quantize(x, sfLayout=layout),
+        Format.MXFP8: lambda x, layout: fm.mxfp8_quantize(x, sf_swizzle_layout=layout),
+    }
+    for format, function in functions.items():
+        yield Job(
+            [gen_quantize_module(Format.BF16, format, card)], partial(_run_quantizer, function)
+        )
+
+
+def _run_quantizer(function, device):
+    x = torch.randn(11, 160).bfloat16()
+    for layout in fm.SfLayout:
+        for found, expected in zip(
+            function(x.to(device), layout), function(x, layout), strict=True
+        ):
+            assert_same_bits(found.cpu(), expected)
+
+
+def all_reduces(card):
+    # The longer rows are split over a cluster.
+    for pattern, size in itertools.product((0, 4, 6, 7, 9, 11, 14), ((3, 160), (2, 4128))):
+        case = comm_cases.Case(pattern, *size)
+        yield Job([gen_allreduce_module(Format.BF16, False, card)], partial(_run_all_reduce, case))
+
+
+def _run_all_reduce(case, device):
+    workspace, arguments = (
+        comm_cases.workspace_for(case.tokens, case.hidden),
+        case.arguments(device),
+    )
+    comm.allreduce_fusion(workspace=workspace, **arguments)
+    case.check(arguments)
+    workspace.destroy()
+
+
+# Every layer also runs route and finalize, and most run sort.
+FAMILIES = {
+    "wgmma-direct": [layers("bf16", "bf16-trtllm")],
+    "wgmma-fp8": [layers("fp8_block", "fp8_channel", "fp8_tensor-static-relu2")],  # and requantize
+    "wgmma-decoded": [layers("mxfp4", "nvfp4-checkpoint", "mxfp4-cutlass", "mxfp8", "mxint4")],
+    "mma": [layers("bf16-relu2-sm86", "fp8_block-sm80", "nvfp4-sm80", "nvfp4-checkpoint-sm86")],
+    "mma-w4a4": [layers("nvfp4-w4a4", "mxfp4-relu2-w4a4")],
+    "route-quantize-comm": [routers, quantizers, all_reduces],
+}
+
+
+def jobs_of(family, device="cuda"):
+    torch.manual_seed(0)
+    card = card_of(device)
+    return [job for source in FAMILIES[family] for job in source(card)]
+
+
+if __name__ == "__main__":
+    jobs = jobs_of(sys.argv[1])
+    for number, job in enumerate(jobs, start=1):
+        print(f"job {number} of {len(jobs)}:", *(spec.name for spec in job.specs), flush=True)
+        job.run("cuda")
+    print("all jobs gave the right results")
