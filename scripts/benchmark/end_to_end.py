@@ -85,10 +85,14 @@ def transformers_contestants(layers: int) -> dict[str, Generate]:
     }
 
 
+def dense_modules(layers: int) -> list[str]:
+    names = ("mlp.gate", *(f"self_attn.{letter}_proj" for letter in "qkvo"))
+    return ["lm_head", *(f"model.layers.{i}.{name}" for i in range(layers) for name in names)]
+
+
 def quantization_config(format: str, layers: int) -> dict[str, Any] | None:
     """It covers the experts alone, so that the rest of the model is the same in every format."""
-    names = ("mlp.gate", *(f"self_attn.{letter}_proj" for letter in "qkvo"))
-    dense = ["lm_head", *(f"model.layers.{i}.{name}" for i in range(layers) for name in names)]
+    dense = dense_modules(layers)
     blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     return {
         "bf16": None,

@@ -8,15 +8,12 @@ import transformers
 from safetensors.torch import save_file
 
 import flashinfer_moe as fm
+from scripts.benchmark.end_to_end import dense_modules
 from tests.support.layers import STATIC_SCALES, random_experts
 
-VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS, LAYERS = 256, 512, 256, 16, 2
+VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS = 256, 512, 256, 16
 
-_DENSE = ["lm_head"] + [
-    f"model.layers.{layer}.{name}"
-    for layer in range(LAYERS)
-    for name in ("mlp.gate", *(f"self_attn.{letter}_proj" for letter in "qkvo"))
-]
+_DENSE = dense_modules(layers=1)
 
 
 def _compressed(format, weights, activations):
@@ -91,13 +88,12 @@ def save_checkpoint(name, folder, seed=0, zero_experts=False):
     model = _model(gpt_oss)
     tensors = {k: v.bfloat16() for k, v in model.state_dict().items() if ".experts." not in k}
     torch.manual_seed(seed)
-    for index, layer in enumerate(model.model.layers):
-        experts = _experts(format, gpt_oss)
-        if zero_experts:
-            experts.w2.data.view(torch.uint8).zero_()
-        stored = (_fused_tensors if gpt_oss else _split_tensors)(experts, fields)
-        tensors |= {f"model.layers.{index}.mlp.experts.{key}": tensor for key, tensor in stored}
-        _fill(layer.mlp.experts, experts)
+    experts = _experts(format, gpt_oss)
+    if zero_experts:
+        experts.w2.data.view(torch.uint8).zero_()
+    stored = (_fused_tensors if gpt_oss else _split_tensors)(experts, fields)
+    tensors |= {f"model.layers.0.mlp.experts.{key}": tensor for key, tensor in stored}
+    _fill(model.model.layers[0].mlp.experts, experts)
     folder.mkdir(exist_ok=True)
     save_file({key: t.clone() for key, t in tensors.items()}, folder / "model.safetensors")
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
@@ -115,7 +111,7 @@ def _model(gpt_oss):
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
         intermediate_size=INTERMEDIATE,
-        num_hidden_layers=LAYERS,
+        num_hidden_layers=1,  # its rounding could tip the choices of a second one
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=64,
@@ -124,9 +120,7 @@ def _model(gpt_oss):
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for key, tensor in model.state_dict().items():
-        if key.endswith(("layers.1.mlp.gate.weight", "layers.1.mlp.router.weight")):
-            tensor.zero_()  # or the first layer's rounding could tip the second's choices
+    for tensor in model.state_dict().values():
         tensor.copy_(tensor.bfloat16())
     return model.eval()
 

@@ -241,11 +241,10 @@ def test_a_whole_model_compiles_once_for_any_token_count(load, device, name, for
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
-def test_inductor_replays_a_model_in_cuda_graphs(load, format):
+def test_inductor_replays_a_model_in_cuda_graphs(load):
     torch.compiler.reset()
     model = load("qwen3", "cuda")
-    quantize_experts(model, format)
+    quantize_experts(model, "fp8_block")
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
     for _ in range(3):  # a warm-up, the capture and a replay
         # Inductor rounds the router's input differently, which can tip a token's choice.

@@ -84,7 +84,8 @@ def exact_logits(model):
 @pytest.mark.parametrize(
     ("name", "reload_mode", "compiled"),
     [
-        *((name, "layerwise", name == "bf16") for name in CHECKPOINTS),
+        *((name, "layerwise", False) for name in CHECKPOINTS),
+        ("bf16", "layerwise", True),
         ("nvfp4_compressed", "direct", False),
     ],
 )
@@ -104,7 +105,7 @@ def test_an_engine_generates_and_reloads_through_the_plugin(tmp_path, name, relo
     assert methods == {"flashinfer_moe"}
     assert_same_bits(restored, logits)
     for actual, model in zip((logits, reloaded), models, strict=True):
-        # Against FP32 maths, BF16 can tip a choice of the first router.
+        # Against FP32 maths, BF16 can tip a choice of the router.
         assert token_errors(actual, exact_logits(model)).median() < tolerance
     if stock:
         methods, [expected] = stock.result()
