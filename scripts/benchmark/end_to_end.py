@@ -131,7 +131,10 @@ class VllmEngine:
                 **options,
             )
         cls.llm.apply_model(randomize)
-        return str(cls.llm.apply_model(cls._kernel_name)[0])
+        name: str = cls.llm.apply_model(cls._kernel_name)[0]
+        if plugin and name != OURS:
+            raise RuntimeError("the plugin is not installed, or left the experts to vLLM")
+        return name
 
     @classmethod
     def generate(cls, prompts: list[list[int]], tokens: int) -> list[int]:

@@ -103,10 +103,6 @@ def test_an_engine_generates_and_reloads_through_the_plugin(tmp_path, name, relo
     methods, runs = ours.result()
     logits, reloaded, zeros, restored = map(torch.tensor, runs)
     assert methods == {"flashinfer_moe"}
-    assert_same_bits(restored, logits)
-    for actual, model in zip((logits, reloaded), models, strict=True):
-        # Against FP32 maths, BF16 can tip a choice of the router.
-        assert token_errors(actual, exact_logits(model)).median() < tolerance
     if stock:
         methods, [expected] = stock.result()
         assert "flashinfer_moe" not in methods
@@ -115,6 +111,10 @@ def test_an_engine_generates_and_reloads_through_the_plugin(tmp_path, name, relo
             f"Against {methods}: {errors.max():.2%} at worst; zeroed, {control.min():.0%} at best"
         )
         assert errors.max() < tolerance < control.min() / 3
+    assert_same_bits(restored, logits)
+    for actual, model in zip((logits, reloaded), models, strict=True):
+        # Against FP32 maths, BF16 can tip a choice of the router.
+        assert token_errors(actual, exact_logits(model)).median() < tolerance
 
 
 def run_layers(cases):
