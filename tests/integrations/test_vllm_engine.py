@@ -24,6 +24,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ne
 ON_GPU = torch.cuda.is_available()
 PROMPTS = [list(range(start, start + length)) for start, length in ((3, 5), (40, 33), (90, 12))]
 STEPS = 5
+NEEDS_PINNED_TORCH = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="vLLM's compiler needs the torch that vLLM pins"
+)
 
 
 def start(function, plugin, *arguments, **environment):
@@ -85,7 +88,7 @@ def exact_logits(model):
     ("name", "reload_mode", "compiled"),
     [
         *((name, "layerwise", False) for name in CHECKPOINTS),
-        ("bf16", "layerwise", True),
+        pytest.param("bf16", "layerwise", True, marks=NEEDS_PINNED_TORCH),
         ("nvfp4_compressed", "direct", False),
     ],
 )
