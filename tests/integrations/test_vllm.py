@@ -1,6 +1,9 @@
 """What the plugin decides and how it reads parameters, on stand-ins for vLLM's objects."""
 
+import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace as Namespace
 
 import pytest
@@ -13,6 +16,7 @@ from flashinfer_moe.model.flat import named_tensors
 from tests.support.compare import assert_close_per_token
 from tests.support.layers import random_choices, random_experts, random_tokens
 
+ROOT = Path(fm.__file__).parents[1]
 HOPPER = (9, 0)
 
 
@@ -61,11 +65,15 @@ BLOCKS = make_method("Fp8MoEMethod", block_quant=True, moe_block_shape=[128, 128
 NVFP4 = make_method("ModelOptNvFp4FusedMoE", quant_config=Namespace(group_size=16))
 
 
-def test_the_plugin_is_off_unless_asked_for(monkeypatch):
-    for value in ("", "0"):
-        monkeypatch.setenv(plugin.VARIABLE, value)
-        plugin.register()
-    assert f"{plugin.__name__}.layers" not in sys.modules
+def test_no_framework_is_imported_unless_asked_for():
+    code = """import sys, flashinfer_moe.integrations.vllm as plugin
+plugin.register()
+assert not {"transformers", "vllm", plugin.__name__ + ".layers"} & set(sys.modules)"""
+    environment = os.environ | {plugin.VARIABLE: ""}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
+
+
+def test_an_unknown_setting_is_refused(monkeypatch):
     monkeypatch.setenv(plugin.VARIABLE, "yes")
     with pytest.raises(ValueError, match="FLASHINFER_MOE_VLLM is 'yes'"):
         plugin.register()
@@ -107,8 +115,7 @@ def test_what_we_cannot_run_stays_with_vllm_even_if_forced(arguments, reason):
         {"moe_backend": "triton"},
     ],
 )
-def test_vllm_is_preferred_unless_the_user_insists(arguments, monkeypatch):
-    monkeypatch.setattr(selection, "why_unsupported", lambda **layer: None)
+def test_vllm_is_preferred_unless_the_user_insists(arguments):
     with pytest.raises(weights.UnsupportedError, match="FLASHINFER_MOE_VLLM=force"):
         select(**arguments)
     assert select(forced=True, **arguments).format == "bf16"

@@ -25,17 +25,22 @@ def compile_whole(function, backend="aot_eager", **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format(device, format):
+def test_every_format_compiles_once_for_any_token_count(device, format):
     experts = random_experts(format, device=device)
 
     def layer(x, logits, out):
         fm.routed_moe(x, *fm.route(logits, ROUTING), experts, out=out)
         return fm.moe(x, logits, experts, ROUTING)
 
-    x, logits = random_inputs(TOKENS, experts)
-    out, expected = torch.zeros_like(x), fm.moe(x, logits, experts, ROUTING)
-    assert_same_bits(compile_whole(layer)(x, logits, out), expected)
-    assert_same_bits(out, expected)
+    compiled = compile_whole(layer)
+    for tokens, stance in ((TOKENS, "default"), (33, "fail_on_recompile")):
+        x, logits = random_inputs(tokens, experts)
+        out, expected = torch.zeros_like(x), fm.moe(x, logits, experts, ROUTING)
+        for tensor in (x, logits, out):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(compiled(x, logits, out), expected)
+        assert_same_bits(out, expected)
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4"])
