@@ -24,7 +24,7 @@ _NAME = "flashinfer_moe"
 def quantize_experts(model: Any, format: Format | str) -> None:
     """Rounds a loaded model's experts to `format`, frees the originals and selects our kernels.
 
-    It converts one layer at a time, where that layer lies. An error leaves the weights unchanged.
+    It converts one layer at a time, where that layer lies. If it refuses, it changes nothing.
     """
     format = checks.as_member("format", format, Format)
     modules = [module for module in model.modules() if hasattr(module, "is_concatenated")]
