@@ -27,6 +27,7 @@ pytestmark = pytest.mark.gpu
         ("nvfp4", "relu2", None),
         ("mxfp4", "swiglu", None),
         ("bf16", "relu2", "8.6"),
+        ("bf16", "swiglu", "10.0"),
         ("nvfp4", "swiglu", "8.0"),
     ],
 )
