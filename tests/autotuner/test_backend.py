@@ -11,6 +11,7 @@ from flashinfer_moe.autotuner import TuningWarning, backend, timing, winners
 from flashinfer_moe.autotuner.trial import Trial
 from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.cuda import loading
+from flashinfer_moe.backends.cuda.device import device_of
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.model import Call, Choices, Logits, Tokens
 from tests.autotuner.pretend_gpu import DEFAULT, NARROW, WIDE
@@ -238,7 +239,7 @@ def test_a_capture_times_nothing_and_runs_the_tuned_tactics(tuner):
     experts = random_experts(device="cuda")
     x, logits = random_inputs(8, experts)
     expected = fm.moe(x, logits, experts, ROUTING)
-    shape = cuda.LayerShape.of(experts, 2, x.dtype, "sm_90a", 8)
+    shape = cuda.LayerShape.of(experts, 2, x.dtype, device_of(x.device).arch, 8)
     up, down = winners.offered(shape, 8)
     key = winners.key_for(backend.card_name(x.device), shape, 8)
     tuner.remember(key, winners.Winner((up[-1], down[-1]), range(8, 9)).as_choice())
