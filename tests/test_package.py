@@ -27,6 +27,11 @@ def test_import_is_light_and_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_flashinfers_calls_do_not_import_the_compiler():
+    code = "import sys, flashinfer_moe.fused_moe; assert 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(fm.__file__).parents[1], check=True)
+
+
 def test_every_listed_name_resolves():
     assert {"moe", "MoELayer", "trtllm_bf16_moe", "fp4_quantize", "SfLayout"} <= set(dir(fm))
     assert [name for name in dir(fm) if not hasattr(fm, name)] == []

@@ -163,7 +163,6 @@ class _Layer:
         return result
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _runs_w4a4(device: torch.device) -> bool:
     """Without a 4-bit MMA, quantising the activations would only lose accuracy."""
     if device.type != "cuda":
@@ -171,6 +170,10 @@ def _runs_w4a4(device: torch.device) -> bool:
     from flashinfer_moe.backends.cuda.fp4 import runs_w4a4  # late, as it loads the CUDA backend
 
     return runs_w4a4(device)
+
+
+# What `torch.compiler.assume_constant_result` does, without its seconds of importing the compiler.
+vars(_runs_w4a4)["_dynamo_marked_constant"] = True
 
 
 @remembered_by_metadata

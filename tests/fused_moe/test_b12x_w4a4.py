@@ -149,3 +149,11 @@ def test_a_graph_replays_once_the_card_is_checked(run_as):
     tensors["input_global_scale"].mul_(1.7)
     graph.replay()
     assert_same_bits(replayed, run(problem, tensors))
+
+
+def test_torch_compile_does_not_trace_the_check_of_the_card(device, run_as):
+    run_as("12.0")
+    problem = Problem("nvfp4")
+    tensors = on(device, tensors_of(problem))
+    compiled = torch.compile(lambda: run(problem, tensors), fullgraph=True, backend="eager")
+    assert_same_bits(compiled(), run(problem, tensors))

@@ -1,0 +1,98 @@
+"""The examples of the README and of the docs run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import flashinfer_moe as fm
+from tests.checkpoints.tiny_models import save_tiny_model
+from tests.support.layers import random_experts, random_inputs
+from tests.support.oracle import check_routed_moe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run(example, **names):
+    exec(example, names)
+    return names
+
+
+@pytest.fixture
+def layer(device):
+    """The names that the examples take for granted."""
+    experts = random_experts(device=device)
+    x, logits = random_inputs(5, experts)
+    weights = {"w13": experts.w13.data, "w2": experts.w2.data}
+    return {"fm": fm, "torch": torch, "x": x, "logits": logits, "experts": experts, **weights}
+
+
+def check_result(names, top_k):
+    weights, ids = fm.route(names["logits"], fm.Routing(top_k))
+    assert names["y"].equal(check_routed_moe(names["x"], weights, ids, names["experts"]))
+
+
+def test_the_readme(device):
+    [example] = examples("README.md")
+    check_result(run(example.replace("torch.cuda.is_available()", str(device == "cuda"))), 4)
+
+
+def test_the_native_api(layer):
+    first_call, experts, _, support = examples("docs/api.md")  # the third is a signature
+    check_result(run(first_call, **layer), 8)
+    run(experts, **layer)
+    assert "720" in run(support, **layer)["reason"]
+
+
+def test_checkpoints(device, tmp_path):
+    save_tiny_model("granite", tmp_path)
+    [example] = examples("docs/checkpoints.md")
+    hidden = fm.MoELayer.from_pretrained(tmp_path).hidden_size
+    source = f"{str(tmp_path)!r}, dtype=torch.bfloat16"
+    example = re.sub(r'"ibm-granite/.*", layer=5', source, example)
+    names = run(example.replace("1024", str(hidden)).replace('"cuda"', repr(device)))
+    assert (names["y"].shape, names["layer"].experts.format) == ((4, 128, hidden), "nvfp4")
+
+
+def test_the_all_reduce(layer):
+    [example] = examples("docs/comm.md")
+    x, routing = layer["x"], fm.Routing(2)
+    others = {"residual": torch.zeros_like(x), "gamma": torch.ones_like(x[0]), "routing": routing}
+    names = run(example, world_size=1, rank=0, hidden=x.shape[1], **layer, **others)
+    y = fm.moe(x, layer["logits"], layer["experts"], routing)
+    torch.testing.assert_close(names["normalized"], torch.rms_norm(y, y.shape[1:], eps=1e-6))
+
+
+def test_flashinfers_imports():
+    assert run(*examples("docs/flashinfer.md"))["B12xMoEWrapper"] is fm.B12xMoEWrapper
+
+
+def test_deployment(capsys):
+    [example] = examples("docs/deployment.md")
+    run(example.replace("route_*", "route_*_e128"))
+    assert "route_sm90a_e128" in capsys.readouterr().out
+
+
+def test_tuning_your_own_operation(monkeypatch):
+    monkeypatch.setattr("flashinfer_moe.autotuner.tuner._process_tuner", None)
+    x = torch.randn(64, 8)
+    torch.testing.assert_close(run(examples("docs/tuning.md")[1], x=x)["y"], x.sum(1))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
