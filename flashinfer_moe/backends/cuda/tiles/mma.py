@@ -12,9 +12,10 @@ _ROOMY_BYTES = 128 << 10  # of shared memory: data-centre cards have more, RTX c
 
 def default(problem: Problem) -> Tile:
     width = next((n for n in NARROW if n >= problem.busy), None)
-    if width is None and problem.waves(_wide(problem)) >= 0.7:
-        return _wide(problem)
-    return _narrow(problem, width or NARROW[-1])
+    wide, *wider = _wide(problem)
+    if width is not None or problem.waves(wide) < 0.7:
+        return _narrow(problem, width or NARROW[-1])
+    return wider[0] if wider and problem.mean > 3 * wide.tokens else wide
 
 
 def candidates(problem: Problem) -> Iterator[Tile]:
@@ -24,12 +25,12 @@ def candidates(problem: Problem) -> Iterator[Tile]:
         yield _narrow(problem, width)
         yield _small(problem, width)
     if problem.busy > 32:
-        yield _wide(problem)
+        yield from _wide(problem)
 
 
 def all_defaults(problem: Problem) -> Iterator[Tile]:
     yield from (_narrow(problem, width) for width in NARROW)
-    yield _wide(problem)
+    yield from _wide(problem)
 
 
 def _is_roomy(problem: Problem) -> bool:
@@ -57,13 +58,13 @@ def _narrow(problem: Problem, tokens: int) -> Tile:
     return replace(small, warpgroups=4) if tokens <= 32 else replace(small, boxes=2)
 
 
-def _wide(problem: Problem) -> Tile:
-    """The default once arithmetic counts."""
+def _wide(problem: Problem) -> tuple[Tile, ...]:
+    """The default once arithmetic counts, then any for experts that fill several."""
     steps = 2 if problem.shape.decoded else 1
     if not _is_roomy(problem):
-        return Tile(96, 1, 2, steps=steps)
-    # For Ampere, ptxas cannot fit this one in registers.
+        return (Tile(96, 1, 2, steps=steps),)
+    # For Ampere, ptxas cannot fit these in registers.
     if not problem.format.quantized and hardware(problem.shape.arch).capability >= 100:
-        return Tile(160, 1, 2)
+        return Tile(160, 1, 2), Tile(192, 1, 2)
     # Three warpgroups leave a thread 168 registers, and widening an operand takes some of them.
-    return Tile(64 if problem.format.quantized else 96, 2, 2, steps=steps)
+    return (Tile(64 if problem.format.quantized else 96, 2, 2, steps=steps),)
