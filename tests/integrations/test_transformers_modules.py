@@ -32,7 +32,7 @@ def make_module(act_fn="silu", gate=None, flags=None, **attributes):
     class Module(torch.nn.Module):
         def __init__(self, config):
             super().__init__()
-            self.act_fn = ACT2FN[act_fn]
+            self.act_fn = ACT2FN[act_fn] if isinstance(act_fn, str) else act_fn
             vars(self).update(attributes)
 
     if gate is not None:
@@ -72,6 +72,8 @@ KNOWN = {
     "gelu": {"act_fn": "gelu"},
     "gelu_tanh": {"act_fn": "gelu_pytorch_tanh"},
     "gelu_new": {"act_fn": "gelu_new"},
+    "plain_function": {"act_fn": F.silu},  # as in LFM2-MoE
+    "gelu_with_option": {"act_fn": torch.nn.GELU("tanh")},
     "gelu_without_gate": {"act_fn": "gelu", "flags": {"has_gate": False}},
     "relu_without_gate": {"act_fn": "relu", "flags": {"has_gate": False}},
     "unused_limit": {"limit": 1.0},
@@ -84,6 +86,7 @@ UNKNOWN = {
     "gated_relu2": {"act_fn": "relu2"},
     "clipped_gelu": {"act_fn": "gelu_10"},
     "gelu_tanh_without_gate": {"act_fn": "gelu_new", "flags": {"has_gate": False}},
+    "other_function": {"act_fn": F.mish},
     "swapped": {"gate": lambda module, gate, up: F.silu(up) * gate},
     "distant_clamp": {"gate": lambda module, gate, up: F.silu(gate.clamp(max=3000)) * up},
     "other_setting": {
@@ -98,6 +101,23 @@ def test_an_activation_is_known_by_what_it_computes(name):
     module, inputs = make_module(**KNOWN[name]), make_inputs()
     expected = moe.batched_mm_experts_forward(module, *inputs)
     assert_close_per_token(module(*inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain_function", "gelu_with_option"])
+def test_an_activation_is_known_while_compiling(name):
+    torch.compiler.reset()
+    module, inputs = make_module(**KNOWN[name]), make_inputs()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="eager")
+    assert_same_bits(compiled(*inputs), module(*inputs))
+
+
+def test_a_changed_activation_shows_in_the_next_forward():
+    limited, plain, inputs = make_module(**KNOWN["clamped"]), make_module(), make_inputs()
+    for module, name, value in ((limited, "limit", 0.5), (plain, "act_fn", ACT2FN["gelu"])):
+        module(*inputs)
+        setattr(module, name, value)
+        expected = moe.batched_mm_experts_forward(module, *inputs)
+        assert_close_per_token(module(*inputs), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", UNKNOWN)

@@ -6,11 +6,11 @@ A module's flags do not say, and each release brings new overrides of `_apply_ga
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from flashinfer_moe.backends.reference.activations import activate
@@ -20,6 +20,7 @@ _ALPHAS = ("alpha", "swiglu_alpha")
 _LIMITS = ("limit", "swiglu_limit")
 # All that a gate may read besides `act_fn`. One that reads more is unknown.
 _SETTINGS = (*_ALPHAS, *_LIMITS, "limit_after_act", "gate_softcap", "up_softcap")
+_INGREDIENTS = ("act_fn", "_apply_gate", *_SETTINGS)
 # torch 2.11 cannot trace the enum's own look-up of a string that came from untraced code.
 _KINDS = {kind.value: kind for kind in ActivationKind}
 
@@ -31,16 +32,30 @@ def activation_of(module: Any) -> Activation:
     owner = type(module)
     if "_apply_gate" in module.__dict__:
         raise ValueError(f"this {owner.__name__} has an `_apply_gate` other than its class's")
-    settings = tuple((name, _setting(module, name)) for name in _SETTINGS if hasattr(module, name))
-    function = type(module.act_fn) if hasattr(module, "act_fn") else None
+    function = getattr(module, "act_fn", None)
+    options: _Settings = ()
+    if isinstance(function, nn.Module):
+        # torch's own activations list their options there, such as GELU's `approximate`.
+        options = _settings(function, getattr(function, "__constants__", ()))
+        function = type(function)
+    settings = _settings(module, _SETTINGS)
     order = gate_order(module).value if module.has_gate else None
-    kind, *parameters = _identify_untraced(owner, function, settings, order)
+    kind, *parameters = _identify_untraced(owner, function, options, settings, order)
     return Activation(_KINDS[kind], *parameters)
+
+
+def ingredients(module: Any) -> list[Any]:
+    """The attributes that `activation_of` depends on, gathered quickly enough for each forward."""
+    return [module._modules.get("act_fn"), *map(vars(module).get, _INGREDIENTS)]
 
 
 def gate_order(module: Any) -> GateOrder:
     interleaved = module.has_gate and not module.is_concatenated
     return GateOrder.GATE_UP_INTERLEAVED if interleaved else GateOrder.GATE_UP
+
+
+def _settings(holder: Any, names: Sequence[str]) -> _Settings:
+    return tuple((name, _setting(holder, name)) for name in names if hasattr(holder, name))
 
 
 def _setting(module: Any, name: str) -> Any:
@@ -52,10 +67,13 @@ def _setting(module: Any, name: str) -> Any:
 class _StandIn:
     """Takes the module's place, since `torch.compile` hands only constants to untraced code."""
 
-    def __init__(self, function: type | None, settings: _Settings) -> None:
+    def __init__(self, function: Any, options: _Settings, settings: _Settings) -> None:
         vars(self).update(settings)
+        if isinstance(function, type):
+            function = function()
+            vars(function).update(options)
         if function is not None:
-            self.act_fn = function()
+            self.act_fn = function
 
     def __getattr__(self, name: str) -> Any:
         raise LookupError(name)  # which a `getattr` with a default does not swallow
@@ -68,10 +86,10 @@ def _identify_untraced(*description: Any) -> _Arguments:
 
 @functools.cache
 def _identify(
-    owner: Any, function: type | None, settings: _Settings, order: GateOrder | None
+    owner: Any, function: Any, options: _Settings, settings: _Settings, order: GateOrder | None
 ) -> _Arguments:
     def theirs(z: Tensor) -> Any:
-        module = _StandIn(function, settings)
+        module = _StandIn(function, options, settings)
         if order is None:
             return module.act_fn(z)
         return owner._apply_gate(module, Layout(order).store_rows(z, dim=1))
@@ -84,7 +102,7 @@ def _identify(
                 return candidate
     except (LookupError, TypeError) as error:
         problem = error
-    act_fn = f" with act_fn {function.__name__}" if function else ""
+    act_fn = f" with act_fn {getattr(function, '__name__', function)}" if function else ""
     raise ValueError(
         f"the activation of {owner.__name__}{act_fn} is none that flashinfer_moe has; "
         "choose another experts_implementation"

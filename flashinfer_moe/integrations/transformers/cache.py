@@ -1,4 +1,4 @@
-"""Keeps a module's `Experts` from one forward to the next, for as long as its tensors stay put."""
+"""Keeps a module's `Experts` from one forward to the next, for as long as they describe it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flashinfer_moe.experts import Experts
-from flashinfer_moe.integrations.transformers import weights
+from flashinfer_moe.integrations.transformers import activation, weights
 from flashinfer_moe.model.flat import named_tensors
 
 _CHILD = "flashinfer_moe_cache"
@@ -32,13 +32,13 @@ def experts_of(module: Any) -> Experts:
     if cache is None:
         module.add_module(_CHILD, cache := _Cache())
     entry = cache.entry
-    if entry is not None and entry[0] == _whereabouts(module):
+    if entry is not None and entry[0] == _state(module):
         experts: Experts = entry[1]
         return experts
     cache.entry = None
     experts = weights.read(module)
     if _reads_in_place(experts, module) and not weights.is_offloaded(module):
-        cache.entry = _whereabouts(module), experts
+        cache.entry = _state(module), experts
     return experts
 
 
@@ -46,9 +46,10 @@ def forget(module: Any) -> None:
     module._modules.pop(_CHILD, None)
 
 
-def _whereabouts(module: Any) -> list[Hashable]:
+def _state(module: Any) -> list[Hashable]:
     """No other tensor can take these addresses while the cached experts hold their memory."""
-    return [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in weights.own_tensors(module)]
+    tensors = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in weights.own_tensors(module)]
+    return [*tensors, *activation.ingredients(module)]
 
 
 def _reads_in_place(experts: Experts, module: Any) -> bool:
