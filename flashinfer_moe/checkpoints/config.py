@@ -86,8 +86,9 @@ class _Config:
         return checks.as_float(key, value)
 
     def flag(self, key: str, default: bool) -> bool:
-        _, value = self._lookup((key,), default)
-        if value not in (True, False):
+        """Null is false, as it is to the model's code."""
+        value = self.values.get(key, default)
+        if value not in (True, False, None):
             raise ValueError(f"{key} must be true or false, got {value!r}")
         return bool(value)
 

@@ -44,6 +44,11 @@ def test_experts_stacked_as_transformers_holds_them(name, tmp_path):
     assert_same_layer(MoELayer.from_pretrained(tmp_path, LAYER), expected)
 
 
+def test_a_null_flag_is_false_as_in_transformers(tmp_path):
+    expected = save_tiny_model("deepseek", tmp_path, {"norm_topk_prob": None})
+    assert_same_layer(MoELayer.from_pretrained(tmp_path, LAYER), expected)
+
+
 def test_from_the_hub_only_the_layers_shards_are_fetched(tmp_path, monkeypatch):
     expected = save_tiny_model("qwen3", tmp_path, max_shard_size="40KB")
     fetched = set()
