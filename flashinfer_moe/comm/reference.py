@@ -48,15 +48,15 @@ def _weighted_sum(message: Message, slots: Slots) -> Tensor:
     rows = slots.rows.flatten()
     rows = rows[: len(rows) - len(rows) % message.hidden].view(-1, message.hidden)
     count = message.tokens * slots.per_token
-    weights = torch.ones(count) if slots.weights is None else slots.weights.flatten()[:count]
+    weights = rows.new_ones(count) if slots.weights is None else slots.weights.flatten()[:count]
     if slots.row_of_slot is None:
         index, weights = (
-            torch.arange(count).view(slots.per_token, -1),
+            torch.arange(count, device=message.device).view(slots.per_token, -1),
             weights.view(slots.per_token, -1),
         )
     else:
         index, weights = slots.row_of_slot.T, weights.view(-1, slots.per_token).T
-    total = torch.zeros(message.tokens, message.hidden)
+    total = rows.new_zeros((message.tokens, message.hidden), dtype=torch.float32)
     for row, weight in zip(index, weights, strict=True):
         found = (row >= 0) & (row < len(rows))
         total[found] += weight[found, None].float() * rows[row[found]].float()
@@ -64,7 +64,7 @@ def _weighted_sum(message: Message, slots: Slots) -> Tensor:
 
 
 def _quantize(values: Tensor, out: Quantization) -> None:
-    scale = torch.as_tensor(out.scale, dtype=torch.float32).reshape(())
+    scale = torch.as_tensor(out.scale, dtype=torch.float32, device=values.device).reshape(())
     match out.quantizer:
         case Quantizer.STATIC_FP8:
             codes, scales = codecs.encode_e4m3(values / scale), scale

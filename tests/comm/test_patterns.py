@@ -93,6 +93,19 @@ def test_finalize_with_other_weights_and_no_shared_expert(device, workspace, wei
     case.check(run(case, device, workspace))
 
 
+@pytest.mark.parametrize("pattern", [6, 7])
+def test_torchs_default_dtype_and_device_change_nothing(workspace, pattern):
+    case = Case(pattern, 8, 512, slots=8)
+    arguments = case.arguments("cpu")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            result = comm.allreduce_fusion(workspace=workspace, **arguments)
+    finally:
+        torch.set_default_dtype(FP32)
+    assert_same_bits(result, run(case, "cpu", workspace)["norm_out"])
+
+
 def test_slots_without_a_row_count_for_nothing(device, workspace):
     case = Case(7, 4, 512)
     index = case.inputs[0]["expanded_idx_to_permuted_idx"]
