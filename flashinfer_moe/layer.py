@@ -154,7 +154,12 @@ class MoELayer(nn.Module):
         return y.view(x.shape)
 
     def warmup(self, max_tokens: int, dtype: torch.dtype | None = None) -> None:
-        """Compile all that calls of up to `max_tokens` tokens need, as before a graph capture."""
+        """Compile all that calls of up to `max_tokens` tokens need, as before a graph capture.
+
+        `dtype` is that of the tokens: by default that of any unquantised experts, or else BF16.
+        """
+        formats = (experts.format for experts in (self.experts, self.shared_expert) if experts)
+        dtype = dtype or next((format.dtype for format in formats if not format.quantized), None)
         routed = self.router.out_features
         ops.warmup(self.experts, self.routing, max_tokens, dtype, num_experts=routed)
         if self._parallel is not None and not self._parallel.sums_over_ranks:

@@ -114,6 +114,14 @@ def test_loading_refuses_what_it_would_get_wrong():
         layer.load_state_dict(layer.state_dict(), assign=True)
 
 
+def test_warmup_prepares_quantised_experts_for_the_dtype_of_the_plain_ones(monkeypatch):
+    layer, dtypes = random_layer("fp16"), []
+    layer.experts = layer.experts.quantize("nvfp4")
+    monkeypatch.setattr("flashinfer_moe.ops.warmup", lambda *given, **_: dtypes.append(given[3]))
+    layer.warmup(4)
+    assert dtypes == [torch.float16] * 2
+
+
 def test_compiles_whole_with_a_dynamic_token_count(device):
     layer = random_layer().to(device)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
