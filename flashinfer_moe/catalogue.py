@@ -25,6 +25,7 @@ from flashinfer_moe.kernels.hardware import HOPPER, hardware, short_name
 from flashinfer_moe.kernels.quantize import quantizer_specs
 from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div
 from flashinfer_moe.model.call import TOKEN_FORMATS
+from flashinfer_moe.model.layouts import repacked
 
 FALLBACK_ARCH = HOPPER
 KERNEL_FORMATS = tuple(format for format in Format if format is not Format.FP32)
@@ -125,7 +126,7 @@ def _as_stored(shapes: Sequence[LayerShape], flashinfer_layouts: bool) -> Iterat
             raise ValueError(f"cannot build for {shape.arch}: {reason}")
         yield shape
         if shape.format.row_block:
-            yield _in_layout(shape, Layout(swizzled_scales=True))
+            yield _in_layout(shape, repacked(shape.format))
         if flashinfer_layouts:
             # Sizes that do not fit one of FlashInfer's layouts never arrive in it.
             yield from itertools.filterfalse(refusal, _flashinfer_shapes(shape))

@@ -19,6 +19,7 @@ from flashinfer_moe.model import (
     Weight,
     checks,
 )
+from flashinfer_moe.model.layouts import repacked
 from flashinfer_moe.model.matrix import COLUMNS, ROWS, Matrix, assemble
 from flashinfer_moe.model.quantize import Quantized, quantize_matrix
 from flashinfer_moe.model.shard import Shard, Split
@@ -127,7 +128,7 @@ class Experts(ExpertSet):
 
         Only what has to move is copied. Drop the old experts to free it.
         """
-        layout = Layout(swizzled_scales=self.format.row_block > 0)
+        layout = repacked(self.format)
         return self.rearrange(layout, layout)
 
     def rearrange(self, w13: Layout, w2: Layout) -> Experts:

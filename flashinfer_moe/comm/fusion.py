@@ -58,9 +58,14 @@ class Epilogue(NamedTuple):
     quantization: Quantization | None = None
 
     @property
+    def quantized(self) -> list[Tensor]:
+        """The outputs whose rows are shorter than the inputs'."""
+        tensors = self.quantization[1:3] if self.quantization else ()
+        return [tensor for tensor in tensors if tensor is not None]
+
+    @property
     def outputs(self) -> list[Tensor]:
-        quantized = self.quantization[1:3] if self.quantization else ()
-        tensors = (self.sum_out, self.residual_out, self.norm_out, *quantized)
+        tensors = (self.sum_out, self.residual_out, self.norm_out, *self.quantized)
         return [tensor for tensor in tensors if tensor is not None]
 
 

@@ -32,8 +32,11 @@ def run(fusion: Fusion, peers: Peers | None = None, timeout: float = 0) -> None:
         grid = plan.exchange_grid(message.tokens, message.hidden, peers.most_blocks, clusters)
         exchange = _exchange_fields(fusion, peers, timeout)
     # Another block may still have to read a row that an output lies on.
-    if slots and any(_overlap(slots.rows, out) for out in epilogue.outputs):
-        slots = slots._replace(rows=slots.rows.clone())
+    slots = slots and slots._replace(rows=_apart(slots.rows, epilogue.outputs))
+    if base is not None:
+        base = _apart(base, epilogue.quantized)
+    if epilogue.residual is not None:
+        epilogue = epilogue._replace(residual=_apart(epilogue.residual, epilogue.quantized))
 
     params = ALLREDUCE_PARAMS.pack(
         tokens=message.tokens,
@@ -118,5 +121,8 @@ def _exchange_fields(fusion: Fusion, peers: Peers, timeout: float) -> Fields:
     }
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+def _apart(source: Tensor, outputs: list[Tensor]) -> Tensor:
+    """`source`, or a copy if any of the outputs lies on it."""
+    start, end = source.data_ptr(), source.data_ptr() + source.nbytes
+    overlaps = (start < out.data_ptr() + out.nbytes and out.data_ptr() < end for out in outputs)
+    return source.clone() if any(overlaps) else source

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from flashinfer_moe.model.checks import StringEnum, as_member
-from flashinfer_moe.model.formats import round_up
+from flashinfer_moe.model.formats import Format, round_up
 
 K_BLOCK_BYTES = 128
 SCALE_TILE_ROWS = 128
@@ -83,6 +83,11 @@ class Layout:
         if not self.permutes_rows:
             return stored
         return _select(stored, dim, self.row_order(stored.shape[dim], stored.device).argsort())
+
+
+def repacked(format: Format, gate_order: GateOrder = GateOrder.GATE_UP) -> Layout:
+    """The layout that the kernels read fastest."""
+    return Layout(gate_order, swizzled_scales=format.row_block > 0)
 
 
 def to_k_blocks(matrix: Tensor, block: int) -> Tensor:

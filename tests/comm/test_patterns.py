@@ -140,6 +140,16 @@ def test_outputs_may_lie_on_inputs(device, workspace, pattern, crossed):
     case.check(arguments)
 
 
+@pytest.mark.parametrize("name", ["input", "residual_in"])
+def test_codes_may_lie_on_the_rows_of_other_tokens(device, workspace, name):
+    case = Case(4, 600, 1032)
+    arguments = case.arguments(device)
+    codes = arguments["quant_out"]
+    arguments["quant_out"] = arguments[name].view(codes.dtype)[300:].view(codes.shape)
+    comm.allreduce_fusion(workspace=workspace, **arguments)
+    case.check(arguments)
+
+
 @pytest.mark.parametrize(
     ("pattern", "dropped", "returned"),
     [

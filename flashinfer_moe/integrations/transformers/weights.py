@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from flashinfer_moe.experts import Experts
 from flashinfer_moe.integrations.transformers.activation import activation_of, gate_order
 from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, Layout, Weight
+from flashinfer_moe.model.layouts import repacked
 
 
 def read(module: Any) -> Experts:
@@ -132,5 +133,4 @@ def _replaced_weight(module: Any, name: str) -> Weight:
     elif format is Format.MXINT4:
         block_scale = block_scale.view(torch.bfloat16)
     data = getattr(module, f"{name}_data").view(format.dtype)
-    layout = Layout(swizzled_scales=format.row_block > 0)
-    return Weight(data, format, scale, block_scale, layout=layout)
+    return Weight(data, format, scale, block_scale, layout=repacked(format))

@@ -15,11 +15,11 @@ from flashinfer_moe.model import (
     Activation,
     Format,
     GateOrder,
-    Layout,
     Weight,
     layouts,
     plain_format,
 )
+from flashinfer_moe.model.layouts import repacked
 
 
 class UnsupportedError(ValueError):
@@ -122,7 +122,7 @@ def read(layer: Any, scheme: Scheme) -> Experts:
             scale = scale.squeeze(-1)  # [E, 1] without a gate
         if input_scale is not None and prefix == "w13":
             input_scale = input_scale[:1]
-        layout = Layout(order, swizzled_scales=scheme.format.row_block > 0)
+        layout = repacked(scheme.format, order)
         return Weight(data, scheme.format, scale, block_scale, input_scale, layout)
 
     moe = layer.moe_config
