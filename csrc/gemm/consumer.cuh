@@ -34,7 +34,7 @@ CONSTEXPR int narrower_width(int width) {
 }
 
 // Runs the narrowest MMA that covers the tile's tokens.
-template <int N = kTileTokens>
+template <int N>
 DEVICE void multiply(const TileContext& tile, Accumulators& sums) {
   constexpr int kNarrower = narrower_width(N);
   if constexpr (kNarrower > 0) {
@@ -52,6 +52,8 @@ DEVICE void multiply(const TileContext& tile, Accumulators& sums) {
   }
 }
 
+// A template, so that CUDA 12.6 and older wait for the family's main loops too.
+template <int N = kTileTokens>
 DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, WriterMemory& memory) {
   const Turn turn{consumer.team()};
   if (turn.team == 1) {
@@ -64,7 +66,7 @@ DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, Writ
     Epilogue epilogue(params, work, consumer);
     Accumulators sums;
     turn.wait();
-    multiply({params, work, consumer, ring}, sums);
+    multiply<N>({params, work, consumer, ring}, sums);
     epilogue.finish(sums, memory);
     if (kTeams > 1) ring.skip(stage_count(params));
   }

@@ -1,5 +1,6 @@
 """The `selftest` command."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,12 +20,15 @@ from flashinfer_moe.catalogue import KERNEL_FORMATS
 from flashinfer_moe.checkpoints import ModelDescription
 from flashinfer_moe.cli import environment, options
 from flashinfer_moe.cli.output import build_with_progress, print_json, print_table
+from flashinfer_moe.jit import JitError
 from flashinfer_moe.kernels.hardware import hardware
-from flashinfer_moe.model import Call, Format, Logits, Routing, Tokens
+from flashinfer_moe.model import Call, Format, GateOrder, Logits, Routing, Tokens
+from flashinfer_moe.model.layouts import repacked
 
 # No tile divides these sizes. The batches get the narrowest tiles and wide ones.
 _MODEL = ModelDescription(608, 352, 8, Routing(2), biased=True)
 _TOKEN_COUNTS = (3, 2000)
+_B12X_ORDER = GateOrder.UP_GATE
 _PASSED = "passed"
 
 T = TypeVar("T")
@@ -45,7 +49,8 @@ def selftest(json: options.Json = False) -> None:
     for call in calls.values():
         cuda.check_runs(cuda.shape_of(call))
     plans = [make_plan(cuda.shape_of(call), call.tokens.count) for call in calls.values()]
-    build_with_progress([spec for plan in plans for spec in plan.specs().values()])
+    with contextlib.suppress(JitError):  # the check that needs the kernel will report it
+        build_with_progress([spec for plan in plans for spec in plan.specs().values()])
 
     report = environment.bug_report() | {"kernels_for": device.arch}
     checks = [_caught(name, _compare, call) for name, call in calls.items()]
@@ -73,7 +78,10 @@ def _calls(place: torch.device, device: Device) -> Iterator[tuple[str, Call]]:
             call = Call(Tokens(x), workload.experts, Logits(logits, workload.routing), x.dtype)
             yield f"{format}, {count} tokens", call
             if hardware(device.arch).fp4_mma and format in (Format.NVFP4, Format.MXFP4):
-                yield f"{format} W4A4, {count} tokens", replace(call, w4a4=True)
+                experts = workload.experts.rearrange(
+                    repacked(format, _B12X_ORDER), repacked(format)
+                )
+                yield f"{format} W4A4, {count} tokens", replace(call, experts=experts, w4a4=True)
 
 
 def _caught(name: str, check: Callable[[T], _Outcome], subject: T) -> _Check:

@@ -1,12 +1,16 @@
 import importlib
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 from flashinfer_moe import ops
 from flashinfer_moe.backends.cuda.device import Device
+from flashinfer_moe.backends.cuda.plan import make_plan
+from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import selftest
+from flashinfer_moe.jit import JitError
 
 
 @pytest.fixture
@@ -41,6 +45,22 @@ def test_the_report_names_the_card_and_each_failure(cli, pretend_card, monkeypat
     assert "passed" in lines["bf16"]
     assert "7 of 9 passed" in lines
     assert any(line.split() == ["kernels_for", "sm_89"] for line in lines)
+
+
+def test_a_kernel_wheel_holds_all_that_it_launches(pretend_card, monkeypatch):
+    runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
+    monkeypatch.setattr(runner, "device_of", lambda place: Device(0, "sm_120a", 170))
+    monkeypatch.setattr(selftest, "_TOKEN_COUNTS", (3, 2000))
+    calls = dict(selftest._calls(torch.device("cpu"), runner.device_of(None))).values()
+    plans = [make_plan(runner.shape_of(call), call.tokens.count) for call in calls]
+    launched = {spec.name for plan in plans for spec in plan.specs().values()}
+    assert "gather_sm120a_to_nvfp4" in launched
+    assert launched <= {spec.name for spec in select_specs(["12.0"], flashinfer_layouts=True)}
+
+
+def test_a_failed_build_does_not_cost_the_report(cli, pretend_card, monkeypatch):
+    monkeypatch.setattr(selftest, "build_with_progress", mock.Mock(side_effect=JitError("no")))
+    assert "9 of 9 passed" in cli("selftest").out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")

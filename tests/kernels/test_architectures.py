@@ -86,3 +86,11 @@ def test_foreign_layouts(format, layout):
     down = replace(layout, gate_order=GateOrder.GATE_UP)
     shape = layer_shape(format, arch="sm_86", up_layout=layout, down_layout=down)
     assert_compile_cleanly(sample(shape, 0).values())
+
+
+def test_two_blocks_fit_the_24_barriers_of_an_sm12x_multiprocessor():
+    plan = make_plan(layer_shape(arch="sm_120a"), 1)
+    for role in ("up", "down"):
+        spec, blocks = plan.specs()[role], getattr(plan, role).gemm.tile.resident
+        assert_compile_cleanly([spec])
+        assert blocks * int(re.search(r"used (\d+) barriers", spec.build_log)[1]) <= 24
