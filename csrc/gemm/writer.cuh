@@ -87,8 +87,12 @@ class Writer {
   static constexpr int kRowBytes = 2 * kCrewFeatures, kRowChunks = kRowBytes / 16;
   static constexpr int kTokenPasses = ceil_div(kTileTokens, kCrewThreads);
 
-  // Unless its barrier's number is a constant, a block reserves all 16, and SM12x has only 24.
-  DEVICE int crew() const { return kCrews == 1 ? 0 : consumer_.warpgroup() / kCrewWarpgroups; }
+  // Unless its barrier's number is a constant, a block reserves all 16, and SM12x has only 24 for
+  // two. Elsewhere the constant only tempts ptxas to hoist addresses, and spill.
+  static constexpr bool kSavesBarriers =
+      !Config::kUsesTma && Config::kResidentBlocks > 1 && kCrews == 1;
+
+  DEVICE int crew() const { return kSavesBarriers ? 0 : consumer_.warpgroup() / kCrewWarpgroups; }
   DEVICE u32 thread() const { return threadIdx.x % kCrewThreads; }
   DEVICE int own_token(int pass) const { return pass * kCrewThreads + thread(); }
   DEVICE void sync() const {
