@@ -94,3 +94,8 @@ def test_two_blocks_fit_the_24_barriers_of_an_sm12x_multiprocessor():
         spec, blocks = plan.specs()[role], getattr(plan, role).gemm.tile.resident
         assert_compile_cleanly([spec])
         assert blocks * int(re.search(r"used (\d+) barriers", spec.build_log)[1]) <= 24
+
+
+@pytest.mark.parametrize("role", ["up", "down"])
+def test_block_fp8_fits_adas_registers(role):
+    assert_compile_cleanly([make_plan(layer_shape("fp8_block", arch="sm_89"), 16384).specs()[role]])

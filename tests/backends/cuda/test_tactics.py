@@ -29,6 +29,7 @@ pytestmark = pytest.mark.gpu
         ("bf16", "relu2", "8.6"),
         ("bf16", "swiglu", "10.0"),
         ("nvfp4", "swiglu", "8.0"),
+        ("fp8_block", "swiglu", "8.9"),
     ],
 )
 def test_all_tactics_agree(format, activation, arch, role, run_as):

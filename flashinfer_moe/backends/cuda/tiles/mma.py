@@ -6,6 +6,7 @@ from dataclasses import replace
 from flashinfer_moe.backends.cuda.tiles.problem import NARROW, Problem
 from flashinfer_moe.kernels.gemm import Tile
 from flashinfer_moe.kernels.hardware import hardware
+from flashinfer_moe.model import Format
 
 _ROOMY_BYTES = 128 << 10  # of shared memory: data-centre cards have more, RTX cards less
 
@@ -61,10 +62,12 @@ def _narrow(problem: Problem, tokens: int) -> Tile:
 def _wide(problem: Problem) -> tuple[Tile, ...]:
     """The default once arithmetic counts, then any for experts that fill several."""
     steps = 2 if problem.shape.decoded else 1
+    capability = hardware(problem.shape.arch).capability
     if not _is_roomy(problem):
-        return (Tile(96, 1, 2, steps=steps),)
+        spills = capability == 89 and problem.format is Format.FP8_BLOCK
+        return (Tile(64 if spills else 96, 1, 2, steps=steps),)
     # For Ampere, ptxas cannot fit these in registers.
-    if not problem.format.quantized and hardware(problem.shape.arch).capability >= 100:
+    if not problem.format.quantized and capability >= 100:
         return Tile(160, 1, 2), Tile(192, 1, 2)
     # Three warpgroups leave a thread 168 registers, and widening an operand takes some of them.
     return (Tile(64 if problem.format.quantized else 96, 2, 2, steps=steps),)
