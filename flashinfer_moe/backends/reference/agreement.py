@@ -59,11 +59,11 @@ def expect(call: Call) -> Expected:
     if not (call.experts.format.fp8_activations or call.w4a4):
         return Expected(values, TOLERANCE)
     weights, ids = resolve(call.choice)
-    swings = torch.zeros_like(ids, dtype=torch.float64)
-    for expert, slots, x in inputs_by_expert(call, weights, ids):
-        swings[slots] = _swing(call.experts, expert, x)
-    if not call.scales_on_input:
-        swings *= weights
+    # Experts err independently, but the slots that repeat one all err alike.
+    swings = ids.new_zeros((len(ids), call.experts.num_experts), dtype=torch.float64)
+    for expert, (token, slot), x in inputs_by_expert(call, weights, ids):
+        factors = 1 if call.scales_on_input else weights[token, slot].abs()
+        swings[:, expert].index_add_(0, token, _swing(call.experts, expert, x) * factors)
     return Expected(values, TOLERANCE, _relative(swings.norm(dim=1), values))
 
 

@@ -77,3 +77,15 @@ def test_nan_is_wrong_and_a_row_of_zeros_must_be_exact():
     values = torch.tensor([[1.0, 0], [0, 0], [0, 0]])
     result = torch.tensor([[torch.nan, 0], [1e-30, 0], [0, 0]])
     assert "the first are [0, 1]" in Expected(values, 0.01).disagreement(result)
+
+
+def test_a_repeated_expert_has_the_slack_of_one_slot_with_their_weights():
+    experts = random_experts("fp8_block")
+    x, (weights, ids) = random_tokens(40, experts), random_choices(40, 1)
+    parts = weights * torch.tensor([0.5, 0.25, 0.25])
+    once, thrice = (
+        expect(Call(Tokens(x), experts, choice, x.dtype)).slack
+        for choice in (Choices(weights, ids), Choices(parts, ids.repeat(1, 3)))
+    )
+    assert once.max() > 0.01
+    torch.testing.assert_close(thrice, once, rtol=1e-3, atol=0)
