@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -13,19 +13,19 @@ from flashinfer_moe.model import (
     Activation,
     ActivationKind,
     ExpertSet,
-    FoldedScales,
     Format,
     Layout,
     Weight,
     checks,
+    layouts,
+    per_expert,
 )
-from flashinfer_moe.model.layouts import repacked
 from flashinfer_moe.model.matrix import COLUMNS, ROWS, Matrix, assemble
 from flashinfer_moe.model.quantize import Quantized, quantize_matrix
 from flashinfer_moe.model.shard import Shard, Split
-from flashinfer_moe.model.weight import stack_experts
 
 
+@dataclass(frozen=True, eq=False, init=False)
 class Experts(ExpertSet):
     """The experts held on one device. Their tensors are read where they lie, never copied.
 
@@ -37,8 +37,9 @@ class Experts(ExpertSet):
         b2: [E, H], added before the routing weight is applied.
         first_expert: the global id of the first expert here, under expert parallelism.
         expert_map: int32, the local index of each global id or -1; in place of `first_expert`.
-        folded: for the FlashInfer calls only.
     """
+
+    folded: None = field(default=None, init=False, repr=False)  # only FlashInfer's calls fold
 
     def __init__(
         self,
@@ -49,12 +50,11 @@ class Experts(ExpertSet):
         b2: Tensor | None = None,
         first_expert: int = 0,
         expert_map: Tensor | None = None,
-        folded: FoldedScales | None = None,
     ) -> None:
         if not isinstance(activation, Activation):
             activation = Activation(activation)
         weights = _as_weight("w13", w13), _as_weight("w2", w2)
-        super().__init__(*weights, activation, b13, b2, first_expert, expert_map, folded)
+        super().__init__(*weights, activation, b13, b2, first_expert, expert_map)
 
     def quantize(
         self,
@@ -73,8 +73,6 @@ class Experts(ExpertSet):
                 the largest magnitude expected / 448. The second may be given per expert.
         """
         format = checks.as_member("format", format, Format)
-        if self.folded is not None:
-            raise ValueError("folded scales belong to their weights, which cannot be requantised")
         if format.row_block and self.hidden_size % format.row_block:
             raise ValueError(
                 f"the hidden size is {self.hidden_size}; "
@@ -102,8 +100,6 @@ class Experts(ExpertSet):
             by: "expert" for a range of the experts, or "intermediate" for a part of each.
         """
         shard = Shard(rank, ranks, checks.as_member("by", by, Split))
-        if self.folded is not None:
-            raise ValueError("folded scales belong to their weights, which cannot be sharded")
         held = shard.experts(self.num_experts)
         features = shard.features(self.intermediate_size, self.format)
 
@@ -121,14 +117,14 @@ class Experts(ExpertSet):
         w13, b13 = cut(self.w13, b13, 2 if self.activation.gated else 1, ROWS)
         w2, b2 = cut(self.w2, b2 if shard.adds_down_bias else None, 1, COLUMNS)
         parameters = {name: _entries(value, held) for name, value in vars(self.activation).items()}
-        return Experts(w13, w2, Activation(**parameters), b13, b2, *self._ids(held)).repack()
+        return Experts(w13, w2, Activation(**parameters), b13, b2, **self._ids(held)).repack()
 
     def repack(self) -> Experts:
         """The same values in the layout that the kernels read fastest.
 
         Only what has to move is copied. Drop the old experts to free it.
         """
-        layout = repacked(self.format)
+        layout = layouts.repacked(self.format)
         return self.rearrange(layout, layout)
 
     def rearrange(self, w13: Layout, w2: Layout) -> Experts:
@@ -143,16 +139,18 @@ class Experts(ExpertSet):
 
     def _biases(self, w13: Layout, w2: Layout) -> tuple[Tensor | None, Tensor | None]:
         def reorder(bias: Tensor | None, old: Layout, new: Layout) -> Tensor | None:
-            return None if bias is None else new.store_rows(old.logical_rows(bias.detach(), 1), 1)
+            if bias is None:
+                return None
+            return layouts.store_rows(new, layouts.logical_rows(old, bias.detach(), 1), 1)
 
         return reorder(self.b13, self.w13.layout, w13), reorder(self.b2, self.w2.layout, w2)
 
-    def _ids(self, held: range) -> tuple[int, Tensor | None]:
-        """The `first_expert` and `expert_map` of a range of these experts."""
+    def _ids(self, held: range) -> dict[str, Any]:
+        """The `first_expert` or `expert_map` of a range of these experts."""
         if self.expert_map is None:
-            return self.first_expert + held.start, None
+            return {"first_expert": self.first_expert + held.start}
         local = self.expert_map - held.start
-        return 0, local.masked_fill((local < 0) | (local >= len(held)), -1)
+        return {"expert_map": local.masked_fill((local < 0) | (local >= len(held)), -1)}
 
     def _input_scales(
         self, format: Format, scales: tuple[Tensor | float, Tensor | float] | None
@@ -194,10 +192,10 @@ def _quantize(
     input_scale: Tensor | None,
 ) -> Weight:
     def convert(expert: int) -> Quantized:
-        values = weight.decode(expert) * weight.row_scales(expert)[:, None]
+        values = per_expert.values(weight, expert)
         return quantize_matrix(F.pad(values.unflatten(0, (halves, -1)), padding), format)
 
-    data, scale, block_scale = stack_experts(convert, weight.num_experts)
+    data, scale, block_scale = per_expert.stack(convert, weight.num_experts)
     assert data is not None
     return Weight(data, format, scale, block_scale, input_scale, gated=halves == 2)
 
@@ -207,5 +205,6 @@ def _move(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value.to(device)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: _move(field, device) for name, field in vars(value).items()})
+        names = [member.name for member in fields(value) if member.init]
+        return replace(value, **{name: _move(getattr(value, name), device) for name in names})
     return value

@@ -12,7 +12,7 @@ from flashinfer_moe import ops
 from flashinfer_moe.backends import reference
 from flashinfer_moe.checkpoints import ModelDescription
 from flashinfer_moe.experts import Experts
-from flashinfer_moe.model import Call, Choices, Logits, Routing, Scoring, Tokens, Weight
+from flashinfer_moe.model import Call, Choices, Logits, Routing, Scoring, Tokens, per_expert
 
 # Static scales that fit unit-normal tokens, and the activations that come of them.
 _INPUT_SCALES = (6 / 448, 48 / 448)
@@ -98,16 +98,13 @@ class Workload:
         return total
 
     def _fp32_expert(self, index: int) -> Experts:
-        def values(weight: Weight) -> Tensor:
-            return (weight.decode(index) * weight.row_scales(index)[:, None])[None]
-
         experts = self.experts
         b13, b2 = (
             None if bias is None else bias[index, None] for bias in (experts.b13, experts.b2)
         )
         return Experts(
-            values(experts.w13),
-            values(experts.w2),
+            per_expert.values(experts.w13, index)[None],
+            per_expert.values(experts.w2, index)[None],
             activation=experts.activation,
             b13=b13,
             b2=b2,

@@ -22,14 +22,14 @@ _MMA_TO_TILES = (5, 2, 4, 0, 1, 3)
 def reorder_rows_for_gated_act_gemm(x: Tensor) -> Tensor:
     """Interleaves the rows of the two halves of a matrix."""
     _check_matrix("x", x, row_multiple=2)
-    return Layout(_INTERLEAVED).store_rows(x)
+    return layouts.store_rows(Layout(_INTERLEAVED), x)
 
 
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """Permutes rows within groups of 32, or of 16 unless 128 divides `epilogue_tile_m`."""
     group = _shuffle_group(epilogue_tile_m)
     _check_matrix("input_tensor", input_tensor, row_multiple=group)
-    return Layout(shuffle=group).store_rows(input_tensor)
+    return layouts.store_rows(Layout(shuffle=group), input_tensor)
 
 
 def shuffle_matrix_sf_a(
@@ -158,7 +158,7 @@ def _row_order(cache: dict[Any, Tensor], name: str, matrix: Tensor, layout: Layo
         raise checks.shape_error(name, matrix, f"a multiple of {layout.shuffle} rows")
     key = (layout, rows, matrix.device)
     if key not in cache:
-        cache[key] = layout.row_order(rows, matrix.device)
+        cache[key] = layouts.row_order(layout, rows, matrix.device)
     return cache[key]
 
 

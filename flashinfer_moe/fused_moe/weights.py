@@ -71,7 +71,7 @@ def _check_shape(
 
 def _weight(name: str, gemm: Gemm, format: Format, layout: Layout) -> Weight:
     try:
-        return Weight(gemm.weights, format, gemm.scale, gemm.block_scale, None, layout)
+        return Weight(gemm.weights, format, gemm.scale, gemm.block_scale, layout=layout)
     except (TypeError, ValueError) as error:
         # A Weight does not know which of the two it is.
         names = dict.fromkeys(("data", "k_blocked data"), name)

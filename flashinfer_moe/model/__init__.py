@@ -4,7 +4,7 @@ Every class checks its arguments when constructed, so a backend may trust what i
 Those that outlive a call are frozen.
 """
 
-from flashinfer_moe.model import codecs, layouts
+from flashinfer_moe.model import codecs, layouts, per_expert
 from flashinfer_moe.model.activation import Activation, ActivationKind
 from flashinfer_moe.model.call import Call, Unfinalized
 from flashinfer_moe.model.expert_set import ExpertSet, FoldedScales
@@ -36,6 +36,7 @@ __all__ = [
     "ceil_div",
     "codecs",
     "layouts",
+    "per_expert",
     "plain_format",
     "round_up",
 ]

@@ -37,6 +37,11 @@ class ActivationKind(checks.StringEnum):
         """Which of alpha, beta and limit the formula has."""
         return _PARAMETERS.get(self, ())
 
+    @property
+    def defaults(self) -> tuple[float, float, float]:
+        """The alpha, beta and limit that stand in for None."""
+        return _DEFAULTS.get(self, (1.0, 0.0, math.inf))
+
 
 _PARAMETERS = {
     "swiglu": ("alpha", "beta", "limit"),
@@ -88,8 +93,7 @@ class Activation:
 
     @property
     def defaults(self) -> tuple[float, float, float]:
-        """The alpha, beta and limit that stand in for None."""
-        return _DEFAULTS.get(self.kind, (1.0, 0.0, math.inf))
+        return self.kind.defaults
 
 
 def _parameter(name: str, value: float | Tensor, kind: ActivationKind) -> float | Tensor:

@@ -57,37 +57,43 @@ class Layout:
         if self.hopper_interleaved and (self.k_blocked or self.swizzled_scales):
             raise ValueError("hopper_interleaved excludes k_blocked and swizzled_scales")
 
-    @property
-    def permutes_rows(self) -> bool:
-        return self.shuffle != 0 or self.gate_order is not GateOrder.GATE_UP
-
-    def row_order(self, rows: int, device: torch.device | str | None = None) -> Tensor:
-        """The logical row that each stored row holds: `stored = logical[row_order]`."""
-        order = torch.arange(rows, device=device)
-        if self.gate_order.up_first:
-            order = order.roll(rows // 2)
-        if self.gate_order.interleaved:
-            order = order.view(2, -1).T.flatten()
-        if self.shuffle:
-            order = order.view(-1, 8, self.shuffle // 8).mT.flatten()
-        return order
-
-    def store_rows(self, logical: Tensor, dim: int = 0) -> Tensor:
-        """Puts dimension `dim` in the stored order."""
-        if not self.permutes_rows:
-            return logical
-        return _select(logical, dim, self.row_order(logical.shape[dim], logical.device))
-
-    def logical_rows(self, stored: Tensor, dim: int = 0) -> Tensor:
-        """Puts dimension `dim` back in the logical order."""
-        if not self.permutes_rows:
-            return stored
-        return _select(stored, dim, self.row_order(stored.shape[dim], stored.device).argsort())
+    def logical_rows(self, stored: Tensor) -> Tensor:
+        return logical_rows(self, stored)
 
 
 def repacked(format: Format, gate_order: GateOrder = GateOrder.GATE_UP) -> Layout:
     """The layout that the kernels read fastest."""
     return Layout(gate_order, swizzled_scales=format.row_block > 0)
+
+
+def permutes_rows(layout: Layout) -> bool:
+    return layout.shuffle != 0 or layout.gate_order is not GateOrder.GATE_UP
+
+
+def row_order(layout: Layout, rows: int, device: torch.device | str | None = None) -> Tensor:
+    """The logical row that each stored row holds: `stored = logical[row_order]`."""
+    order = torch.arange(rows, device=device)
+    if layout.gate_order.up_first:
+        order = order.roll(rows // 2)
+    if layout.gate_order.interleaved:
+        order = order.view(2, -1).T.flatten()
+    if layout.shuffle:
+        order = order.view(-1, 8, layout.shuffle // 8).mT.flatten()
+    return order
+
+
+def store_rows(layout: Layout, logical: Tensor, dim: int = 0) -> Tensor:
+    """Puts dimension `dim` in the stored order."""
+    if not permutes_rows(layout):
+        return logical
+    return _select(logical, dim, row_order(layout, logical.shape[dim], logical.device))
+
+
+def logical_rows(layout: Layout, stored: Tensor, dim: int = 0) -> Tensor:
+    """Puts dimension `dim` back in the logical order."""
+    if not permutes_rows(layout):
+        return stored
+    return _select(stored, dim, row_order(layout, stored.shape[dim], stored.device).argsort())
 
 
 def to_k_blocks(matrix: Tensor, block: int) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from flashinfer_moe.model import per_expert
 from flashinfer_moe.model.formats import FP8_BLOCK_SIZE, Format, ceil_div
-from flashinfer_moe.model.weight import Weight, stack_experts
+from flashinfer_moe.model.weight import Weight
 
 ROWS, COLUMNS = 0, 1
 
@@ -33,7 +34,8 @@ class Matrix:
         cls, weight: Weight, bias: Tensor | None, expert: int, halves: int
     ) -> list[Matrix]:
         """Gate and up, or the one matrix. The rows of `bias` are in their logical order."""
-        data, block_scale = weight.plain_expert(expert)
+        data, block_scale = per_expert.plain(weight, expert)
+        scales = None if weight.scale is None else per_expert.row_scales(weight, expert)
 
         def half(rows: Tensor, index: int) -> Tensor:
             return rows.chunk(halves)[index]
@@ -43,7 +45,7 @@ class Matrix:
                 weight.format,
                 half(data.view(torch.uint8) if weight.format.quantized else data, index),
                 None if block_scale is None else half(block_scale, index),
-                None if weight.scale is None else half(weight.row_scales(expert), index)[0],
+                None if scales is None else half(scales, index)[0],
                 None if bias is None else half(bias[expert], index),
             )
             for index in range(halves)
@@ -112,7 +114,7 @@ def assemble(
         tensors = [(half.data, half.block_scale, half.scale, half.bias) for half in halves]
         return [_joined(parts, device) for parts in zip(*tensors, strict=True)]
 
-    data, block_scale, scale, bias = stack_experts(join, len(experts))
+    data, block_scale, scale, bias = per_expert.stack(join, len(experts))
     assert data is not None
     format, gated = first[0].format, len(first) == 2
     scale = None if scale is None else scale.squeeze(1)

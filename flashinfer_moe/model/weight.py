@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from flashinfer_moe.model import checks, codecs, layouts
+from flashinfer_moe.model import checks, layouts, per_expert
 from flashinfer_moe.model.formats import (
     FP8_BLOCK_SIZE,
     SCALE_BYTES,
@@ -52,6 +51,7 @@ class Weight:
         scale: Tensor | None = None,
         block_scale: Tensor | None = None,
         input_scale: Tensor | None = None,
+        *,
         layout: Layout | None = None,
         gated: bool = False,
     ) -> None:
@@ -94,24 +94,14 @@ class Weight:
         """The logical [E, N, K] values, gate rows first."""
         values = self.data.new_empty((self.num_experts, self.rows, self.columns), dtype=dtype)
         for expert in range(self.num_experts):
-            values[expert] = self.decode(expert) * self.row_scales(expert)[:, None]
+            values[expert] = per_expert.values(self, expert)
         return values
 
     def decode(self, expert: int) -> Tensor:
-        """One expert's logical FP32 [N, K] elements times their block scales, without `scale`."""
-        data, scales = self.plain_expert(expert)
-        if scales is not None and self.format is Format.FP8_BLOCK:
-            halves = scales.unflatten(0, (1 + self.gated, -1))
-            scales = halves.repeat_interleave(FP8_BLOCK_SIZE, dim=1)
-            scales = scales[:, : self.rows // len(halves)].flatten(0, 1)
-        return codecs.dequantize(data, scales, self.format)
+        return per_expert.decode(self, expert)
 
     def row_scales(self, expert: int) -> Tensor:
-        """`scale` for each logical row of one expert: FP32 [N]."""
-        if self.scale is None:
-            return self.data.new_ones(self.rows, dtype=torch.float32)
-        halves = (self.scale if self.scale.numel() == 1 else self.scale[expert]).flatten()
-        return halves.repeat_interleave(self.rows // len(halves))
+        return per_expert.row_scales(self, expert)
 
     def rearrange(self, layout: Layout) -> Weight:
         """The same values in another layout. Only the tensors that differ are copied."""
@@ -121,35 +111,12 @@ class Weight:
         only_scales_move = _data_layout(layout) == _data_layout(self.layout)
 
         def convert(expert: int) -> tuple[Tensor | None, Tensor | None]:
-            data, scales = _store(*self.plain_expert(expert), self.format, layout)
+            data, scales = per_expert.store(*per_expert.plain(self, expert), self.format, layout)
             return None if only_scales_move else data, scales
 
-        data, block_scale = stack_experts(convert, self.num_experts)
+        data, block_scale = per_expert.stack(convert, self.num_experts)
         data = self.data if data is None else data
         return replace(self, data=data, block_scale=block_scale, layout=layout)
-
-    def plain_expert(self, expert: int) -> tuple[Tensor, Tensor | None]:
-        """One expert's data and block scales, as the plain layout holds them."""
-        layout, data = self.layout, self.data[expert]
-        if layout.k_blocked:
-            data = layouts.from_k_blocks(data)
-        if layout.hopper_interleaved:
-            data = layouts.deinterleave_hopper_weights(data)
-        data = layout.logical_rows(data)
-        if self.block_scale is None:
-            return data, None
-        if self.format is Format.FP8_BLOCK:
-            return data, Layout(layout.gate_order).logical_rows(self.block_scale[expert])
-        if self.format is Format.FP8_CHANNEL:
-            return data, layout.logical_rows(self.block_scale[expert])
-        dtype = torch.bfloat16 if self.format is Format.MXINT4 else torch.uint8
-        scales = self.block_scale.view(-1).view(dtype).view(self.num_experts, -1)[expert]
-        shape = (self.rows, self.columns // self.format.row_block)
-        if layout.swizzled_scales:
-            scales = layouts.unswizzle_scales(scales, *shape)
-        elif layout.hopper_interleaved:
-            scales = layouts.deinterleave_hopper_scales(scales, *shape)
-        return data, layout.logical_rows(scales.reshape(shape))
 
     def _check_data(self) -> None:
         data = self.data
@@ -235,7 +202,7 @@ class Weight:
 
     def _check_layout(self, layout: Layout) -> None:
         format = self.format
-        multiple = layout.shuffle or (2 if self.gated or layout.permutes_rows else 1)
+        multiple = layout.shuffle or (2 if self.gated or layouts.permutes_rows(layout) else 1)
         if layout.hopper_interleaved:
             multiple = layouts.HOPPER_TILE_ROWS
             if format is not Format.MXFP4 or self.columns % 128:
@@ -263,41 +230,5 @@ class Weight:
             )
 
 
-def stack_experts(
-    convert: Callable[[int], Sequence[Tensor | None]], experts: int
-) -> list[Tensor | None]:
-    """Stacks each of the tensors that `convert` gives per expert, holding one expert at a time."""
-    stacks: list[Tensor | None] = []
-    for expert in range(experts):
-        parts = convert(expert)
-        if expert == 0:
-            stacks = [None if p is None else p.new_empty((experts, *p.shape)) for p in parts]
-        for stack, part in zip(stacks, parts, strict=True):
-            if stack is not None and part is not None:
-                stack[expert] = part.detach()
-    return stacks
-
-
 def _data_layout(layout: Layout) -> Layout:
     return replace(layout, swizzled_scales=False)
-
-
-def _store(
-    data: Tensor, scales: Tensor | None, format: Format, layout: Layout
-) -> tuple[Tensor, Tensor | None]:
-    """One expert's plain data and block scales, as `layout` holds them."""
-    data = layout.store_rows(data)
-    if layout.hopper_interleaved:
-        data = layouts.interleave_hopper_weights(data)
-    if layout.k_blocked:
-        data = layouts.to_k_blocks(data, layouts.K_BLOCK_BYTES // data.element_size())
-    if scales is None:
-        return data, None
-    if format is Format.FP8_BLOCK:
-        return data, Layout(layout.gate_order).store_rows(scales)
-    scales = layout.store_rows(scales)
-    if layout.swizzled_scales:
-        scales = layouts.swizzle_scales(scales)
-    elif layout.hopper_interleaved:
-        scales = layouts.interleave_hopper_scales(scales)
-    return data, scales

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 import flashinfer_moe as fm
+from flashinfer_moe.model import layouts
 from scripts.benchmark.end_to_end import dense_modules
 from tests.support.layers import STATIC_SCALES, random_experts
 
@@ -176,7 +177,7 @@ def _fill(module, experts):
         ("gate_up", experts.w13, experts.b13),
         ("down", experts.w2, experts.b2),
     ):
-        values = weight.layout.store_rows(weight.dequantize(), dim=1)
+        values = layouts.store_rows(weight.layout, weight.dequantize(), dim=1)
         getattr(module, f"{name}_proj").data = values.mT if module.is_transposed else values
         if bias is not None:
             getattr(module, f"{name}_proj_bias").data = bias.float()

@@ -22,17 +22,18 @@ def random_bytes(*shape):
     ],
 )
 def test_gate_orders(gate_order, expected):
-    assert Layout(gate_order).row_order(6).tolist() == expected
+    assert layouts.row_order(Layout(gate_order), 6).tolist() == expected
 
 
 @pytest.mark.parametrize("size", [16, 32])
 def test_shuffle_follows_the_gate_order(size):
     layout, logical = Layout("up_gate_interleaved", size), torch.randn(64)
-    before, stored = Layout("up_gate_interleaved").store_rows(logical), layout.store_rows(logical)
+    before = layouts.store_rows(Layout("up_gate_interleaved"), logical)
+    stored = layouts.store_rows(layout, logical)
     for row in range(64):
         j, ways = row % size, size // 8
         assert stored[row - j + 8 * (j % ways) + j // ways] == before[row]
-    assert torch.equal(layout.logical_rows(stored), logical)
+    assert torch.equal(layouts.logical_rows(layout, stored), logical)
 
 
 def test_k_blocks():

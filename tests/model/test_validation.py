@@ -8,7 +8,7 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe import Activation, Experts, Layout, Routing, Weight
-from flashinfer_moe.model import Call, Choices, FoldedScales, Logits, Tokens
+from flashinfer_moe.model import Call, Choices, ExpertSet, FoldedScales, Logits, Tokens
 
 BF16, E4M3, BYTE, INT = torch.bfloat16, torch.float8_e4m3fn, torch.uint8, torch.int32
 
@@ -37,6 +37,10 @@ def routed(weights=None, ids=IDS):
 
 def experts(w13=W13, w2=W2, activation="swiglu", **options):
     return Experts(w13, w2, activation, **options)
+
+
+def folded(w13=FP8_W13, **scales):
+    return ExpertSet(w13, FP8_W2, Activation("swiglu"), folded=FoldedScales(**scales))
 
 
 def mxfp4(data=FP4, block_scale=SCALES, **options):
@@ -120,17 +124,16 @@ EXPERT_SETS = {
     "first_expert and expert_map": lambda: experts(first_expert=4, expert_map=IDS[0]),
     "expert_map has dtype torch.int64": lambda: experts(expert_map=IDS[0].long()),
     "expert_map has shape [3, 2]": lambda: experts(expert_map=IDS),
-    "multiplier has shape [3]": lambda: experts(folded=FoldedScales(zeros(3))),
-    "divisor has shape [3]": lambda: experts(folded=FoldedScales(divisor=zeros(3))),
-    "w13.scale has shape [4, 2]...accumulator_units": lambda: experts(
-        fp8(scale=zeros(4, 2)), FP8_W2, folded=FoldedScales(accumulator_units=True)
+    "multiplier has shape [3]": lambda: folded(multiplier=zeros(3)),
+    "divisor has shape [3]": lambda: folded(divisor=zeros(3)),
+    "w13.scale has shape [4, 2]...accumulator_units": lambda: folded(
+        fp8(scale=zeros(4, 2)), accumulator_units=True
     ),
     "input_scales was given for nvfp4": lambda: EXPERTS.quantize("nvfp4", input_scales=(1, 1)),
     "input_scales is (1, 0)...positive": lambda: EXPERTS.quantize(
         "fp8_tensor", input_scales=(1, 0)
     ),
     "hidden size is 8; mxfp4...32": lambda: experts(W13[..., :8], W2[:, :8]).quantize("mxfp4"),
-    "folded scales": lambda: experts(folded=FoldedScales()).quantize("mxfp4"),
 }
 ROUTINGS = {
     "top_k is 0; expected 1 to 32": lambda: Routing(0),

@@ -77,7 +77,7 @@ def test_rearranging_keeps_the_values_and_can_be_undone(format, layout):
 def test_the_steps_of_a_layout_apply_in_order():
     plain = random_experts("nvfp4", experts=2, layout=PLAIN).w13
     layout = fm.Layout("up_gate_interleaved", 32, k_blocked=True, swizzled_scales=True)
-    rows = layout.row_order(plain.rows)
+    rows = layouts.row_order(layout, plain.rows)
     data = layouts.to_k_blocks(plain.data[:, rows], 128)
     scales = layouts.swizzle_scales(plain.block_scale[:, rows]).view(torch.int32).flatten()
     stored = fm.Weight(data, "nvfp4", plain.scale, scales, layout=layout)

@@ -9,7 +9,16 @@ import torch
 import flashinfer_moe as fm
 from flashinfer_moe import ops
 from flashinfer_moe.backends.reference.agreement import expect
-from flashinfer_moe.model import Call, Choices, FoldedScales, Tokens, codecs, layouts
+from flashinfer_moe.model import (
+    Call,
+    Choices,
+    ExpertSet,
+    FoldedScales,
+    Tokens,
+    codecs,
+    layouts,
+    per_expert,
+)
 from tests.support import maths
 from tests.support.compare import assert_agrees
 from tests.support.layers import random_choices, random_experts, random_tokens
@@ -36,7 +45,8 @@ def quantized_tokens(x, format, swizzled):
 def folded_maths(x, weights, ids, experts):
     """The accumulator form of FlashInfer's trtllm calls, for a clamped SwiGLU."""
     activation, folded, out = experts.activation, experts.folded, np.zeros(x.shape)
-    matrices = [[maths.array(w.decode(e)) for w in (experts.w13, experts.w2)] for e in range(8)]
+    both = (experts.w13, experts.w2)
+    matrices = [[maths.array(per_expert.decode(w, e)) for w in both] for e in range(8)]
     for (token, slot), e in np.ndenumerate(ids.cpu().numpy()):
         sg, s2 = experts.w13.scale[e].item(), experts.w2.scale[e].item()
         w13, w2 = matrices[e]
@@ -58,8 +68,7 @@ def folded_maths(x, weights, ids, experts):
 def test_folded_scales_with_quantized_tokens(device, format, token_format, swizzled):
     experts = random_experts(format, device=device, bias=torch.float32)
     sg, s2, c = experts.w13.scale[:, 0], experts.w2.scale, 4 + 4 * torch.rand(8).to(device)
-    experts = replace(
-        experts,
+    experts = ExpertSet(
         w13=replace(experts.w13, scale=sg),
         w2=replace(experts.w2, scale=s2 / c),
         activation=fm.Activation("swiglu", 1.7, beta=1 / sg, limit=1.5 / sg),

@@ -1,7 +1,6 @@
 """Shards of experts, all in one process."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 
 import flashinfer_moe as fm
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
-from flashinfer_moe.model import FoldedScales
 from flashinfer_moe.model.flat import named_tensors
 from flashinfer_moe.model.shard import Shard, Split
 from tests.support.compare import assert_close_per_token
@@ -162,8 +160,3 @@ def test_a_shard_keeps_nothing_of_the_whole_alive(by):
 def test_an_impossible_shard_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         random_experts("mxfp4").shard(*arguments)
-
-
-def test_folded_scales_are_refused():
-    with pytest.raises(ValueError, match="folded"):
-        replace(random_experts("fp8_tensor"), folded=FoldedScales()).shard(0, 2)

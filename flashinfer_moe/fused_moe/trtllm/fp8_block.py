@@ -30,7 +30,7 @@ from flashinfer_moe.model import FP8_BLOCK_SIZE, Format, GateOrder, Layout, Toke
 # A tile's scale covers 128 rows of one half, so here the halves are never interleaved.
 _DEEPSEEK = {
     (shuffled, blocked): Storage(
-        Format.FP8_BLOCK, Layout(GateOrder.UP_GATE, 16 * shuffled, blocked)
+        Format.FP8_BLOCK, Layout(GateOrder.UP_GATE, 16 * shuffled, k_blocked=blocked)
     )
     for shuffled in (False, True)
     for blocked in (False, True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from flashinfer_moe.backends.reference.activations import activate
-from flashinfer_moe.model import Activation, ActivationKind, GateOrder, Layout
+from flashinfer_moe.model import Activation, ActivationKind, GateOrder, Layout, layouts
 
 _ALPHAS = ("alpha", "swiglu_alpha")
 _LIMITS = ("limit", "swiglu_limit")
@@ -92,7 +92,7 @@ def _identify(
         module = _StandIn(function, options, settings)
         if order is None:
             return module.act_fn(z)
-        return owner._apply_gate(module, Layout(order).store_rows(z, dim=1))
+        return owner._apply_gate(module, layouts.store_rows(Layout(order), z, dim=1))
 
     problem = None
     try:
@@ -128,7 +128,7 @@ def _computes(function: Callable[[Tensor], Tensor], activation: Activation) -> b
     given = (activation.alpha, activation.beta, activation.limit)
     parameters = (
         z.new_tensor(default if value is None else value)
-        for value, default in zip(given, activation.defaults, strict=True)
+        for value, default in zip(given, activation.kind.defaults, strict=True)
     )
     ours = activate(activation.kind, z, *parameters)
     error = (function(z.clone()) - ours).abs()

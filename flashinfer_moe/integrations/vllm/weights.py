@@ -123,7 +123,7 @@ def read(layer: Any, scheme: Scheme) -> Experts:
         if input_scale is not None and prefix == "w13":
             input_scale = input_scale[:1]
         layout = repacked(scheme.format, order)
-        return Weight(data, scheme.format, scale, block_scale, input_scale, layout)
+        return Weight(data, scheme.format, scale, block_scale, input_scale, layout=layout)
 
     moe = layer.moe_config
     w13, w2 = weight("w13", gate_order(moe)), weight("w2", GateOrder.GATE_UP)
