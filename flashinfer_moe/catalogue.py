@@ -1,5 +1,6 @@
 """Which kernel variants a model, or an architecture as a whole, needs. No GPU is involved."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,9 +24,10 @@ from flashinfer_moe.kernels.comm import allreduce_specs
 from flashinfer_moe.kernels.fp4 import gen_check_module
 from flashinfer_moe.kernels.hardware import HOPPER, hardware, short_name
 from flashinfer_moe.kernels.quantize import quantizer_specs
-from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout, ceil_div
+from flashinfer_moe.model import ActivationKind, Format, GateOrder, Layout
 from flashinfer_moe.model.call import TOKEN_FORMATS
 from flashinfer_moe.model.layouts import repacked
+from flashinfer_moe.model.shard import Shard, shard_sizes
 
 FALLBACK_ARCH = HOPPER
 KERNEL_FORMATS = tuple(format for format in Format if format is not Format.FP32)
@@ -58,6 +60,7 @@ def select_specs(
     tensor_parallel: int = 1,
     flashinfer_layouts: bool = False,
     tuning: Path | None = None,
+    expert_parallel: int = 1,
 ) -> list[JitSpec]:
     """The variants to build for each architecture, sorted by name.
 
@@ -66,8 +69,9 @@ def select_specs(
     `format` replaces the model's own, or narrows the common set. `tuning` adds a file's tactics.
     `only` is one or more globs of those names; without a model, any variant's whole name also does.
     """
-    if tensor_parallel < 1 or (tensor_parallel > 1 and model is None):
-        raise ValueError(f"tensor_parallel must be 1, or more with a model; got {tensor_parallel}")
+    for name, ranks in (("tensor_parallel", tensor_parallel), ("expert_parallel", expert_parallel)):
+        if ranks < 1 or (ranks > 1 and model is None):
+            raise ValueError(f"{name} must be 1, or more with a model; got {ranks}")
     chosen = None if format is None else kernel_format(format)
     description = None if model is None else describe_model(model)
     tuned = _tuned_plans(tuning) if tuning else []
@@ -80,7 +84,9 @@ def select_specs(
         if description is None:
             shapes = list(_common_shapes(arch, chosen))
         else:
-            shapes = list(_model_shapes(arch, description, chosen, tensor_parallel))
+            shapes = list(
+                _model_shapes(arch, description, chosen, tensor_parallel, expert_parallel)
+            )
         for shape in _as_stored(shapes, flashinfer_layouts):
             specs += specs_for_layer(shape) if model else specs_for_all_sizes(shape)
             specs += [gen_check_module(arch)] if shape.w4a4 else []
@@ -106,17 +112,6 @@ def kernel_format(name: str) -> Format:
     if name not in KERNEL_FORMATS:
         raise ValueError(f"format must be one of {', '.join(KERNEL_FORMATS)}; got {name!r}")
     return Format(name)
-
-
-def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
-    """The ranks' intermediate sizes, padded as `Experts.quantize` pads them."""
-    shard = format.padded(ceil_div(size, ranks))
-    # MXFP4 checkpoints are split in whole blocks, so the last rank may get less.
-    if format is Format.MXFP4 and (last := size - shard * (ranks - 1)) > 0:
-        return {shard, format.padded(last)}
-    if size % ranks:
-        raise ValueError(f"tensor_parallel={ranks} cannot split an intermediate size of {size}")
-    return {shard}
 
 
 def _as_stored(shapes: Sequence[LayerShape], flashinfer_layouts: bool) -> Iterator[LayerShape]:
@@ -188,7 +183,7 @@ def _common_shapes(
 
 
 def _model_shapes(
-    arch: str, model: ModelDescription, format: Format | None, ranks: int
+    arch: str, model: ModelDescription, format: Format | None, tensor_ranks: int, expert_ranks: int
 ) -> Iterator[LayerShape]:
     quantization = model.quantization
     routed = LayerShape(
@@ -202,16 +197,33 @@ def _model_shapes(
         static_scales=bool(quantization and quantization.static_scales),
         dtype=model.dtype,
     )
-    shapes = _in_format(routed, format) if format else [routed]
+    for shape in _in_format(routed, format) if format else [routed]:
+        for part in _by_expert(shape, expert_ranks):
+            yield from _by_intermediate(part, tensor_ranks)
     if size := model.shared_intermediate:
         shared = replace(routed, hidden=model.hidden, intermediate=size, experts=1, slots=1)
         if quantization and quantization.spares_shared_expert:
             shared = replace(shared, format=model.dtype, static_scales=False)
         # Under a new format, the shared expert may be converted too or left as it is.
-        shapes += [shared, *(_in_format(shared, format) if format else [])]
-    for shape in shapes:
-        for size in shard_sizes(shape.intermediate, shape.format, ranks):
-            yield replace(shape, intermediate=size)
+        for shape in [shared, *(_in_format(shared, format) if format else [])]:
+            yield from _by_intermediate(shape, tensor_ranks)
+            # Ranks that deal out the routed experts may split this one too, if it is large enough.
+            if expert_ranks > 1:
+                with contextlib.suppress(ValueError):
+                    yield from _by_intermediate(shape, tensor_ranks * expert_ranks)
+
+
+def _by_expert(shape: LayerShape, ranks: int) -> Iterator[LayerShape]:
+    """Tiles suit the load, which a rank judges by its own experts unless it is told of all."""
+    for count in {len(Shard(rank, ranks).experts(shape.experts)) for rank in range(ranks)}:
+        yield replace(shape, experts=count)
+        if ranks > 1:
+            yield replace(shape, experts=count, routed_experts=shape.experts)
+
+
+def _by_intermediate(shape: LayerShape, ranks: int) -> list[LayerShape]:
+    sizes = shard_sizes(shape.intermediate, shape.format, ranks)
+    return [replace(shape, intermediate=size) for size in sizes]
 
 
 def _flashinfer_shapes(shape: LayerShape) -> Iterator[LayerShape]:

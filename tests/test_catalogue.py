@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ import torch
 import flashinfer_moe as fm
 from flashinfer_moe.autotuner.search import specs_to_search
 from flashinfer_moe.backends.cuda import LayerShape, specs_for_layer
-from flashinfer_moe.catalogue import KERNEL_FORMATS, select_specs, shard_sizes
+from flashinfer_moe.catalogue import KERNEL_FORMATS, select_specs
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
+from flashinfer_moe.model.shard import shard_sizes
 from tests.checkpoints.tiny_models import edit_config, save_tiny_model
 from tests.support.layers import STATIC_SCALES, random_experts
 
@@ -76,8 +78,8 @@ def test_flashinfer_layouts_hold_the_sm90_interleave_of_mxfp4(config):
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_channel", "nvfp4", "mxfp4"])
 def test_shards_are_padded_as_quantize_pads_them(format):
-    padded = random_experts(format, intermediate=8).intermediate_size
-    assert shard_sizes(32, fm.Format(format), 4) == {padded}
+    padded = random_experts(format, intermediate=40).intermediate_size
+    assert padded in shard_sizes(160, fm.Format(format), 4)
     assert selected(model="nemotron-3-nano", format=format, tensor_parallel=4)
 
 
@@ -86,8 +88,32 @@ def test_tensor_parallelism_splits_the_intermediate_size(config):
     assert selected(model=str(config), tensor_parallel=4) == expected
 
 
+@pytest.mark.parametrize("format", ["bf16", "fp8_channel", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize("ranks", [3, 4, 8])
+def test_the_sizes_of_shards_are_all_foreseen(format, ranks):
+    whole = random_experts(format, experts=1, hidden=32, intermediate=768)
+    sizes = {whole.shard(rank, ranks, "intermediate").intermediate_size for rank in range(ranks)}
+    assert sizes <= shard_sizes(768, fm.Format(format), ranks)
+
+
+def test_expert_parallelism_gets_the_tiles_for_a_ranks_load():
+    model = {"model": "qwen3-30b-a3b", "format": "fp8_block"}
+    shape = LayerShape(2048, 768, 16, 8, fm.Format.FP8_BLOCK, fm.ActivationKind.SWIGLU, ARCH)
+    for all_experts in (128, None):
+        specs = specs_for_layer(replace(shape, routed_experts=all_experts))
+        assert {spec.name for spec in specs} <= selected(**model, expert_parallel=8)
+
+
+def test_expert_parallelism_covers_the_shared_expert_whole_and_split():
+    names = selected(model="deepseek-v3-tp8", expert_parallel=4)
+    for size in (256, 64):
+        shape = LayerShape(7168, size, 1, 1, fm.Format.FP8_BLOCK, fm.ActivationKind.SWIGLU, ARCH)
+        assert {spec.name for spec in specs_for_layer(shape)} <= names
+    assert selected(model="deepseek-v3-tp8", expert_parallel=32)  # too many to split it
+
+
 def test_mxfp4_is_split_in_whole_blocks():
-    assert shard_sizes(2880, fm.Format.MXFP4, 4) == {736, 672}
+    assert shard_sizes(2880, fm.Format.MXFP4, 4) == {736, 704, 672}  # ours, and vLLM's last
     assert shard_sizes(2880, fm.Format.BF16, 4) == {720}
 
 
@@ -136,8 +162,9 @@ def test_only_finds_any_variant_by_its_whole_name(format, activation, layout, dt
         ({"only": "nothing*"}, "matches no variant"),
         ({"format": "fp32"}, "format must be one of bf16, fp16, fp8_tensor"),
         ({"tensor_parallel": 2}, "tensor_parallel must be 1, or more with a model"),
-        ({"model": "qwen3-30b-a3b", "tensor_parallel": 5}, "cannot split .* 768"),
-        ({"model": "qwen3-30b-a3b", "tensor_parallel": 64}, "cannot build for sm_90a"),
+        ({"expert_parallel": 2}, "expert_parallel must be 1, or more with a model"),
+        ({"model": "qwen3-30b-a3b", "tensor_parallel": 128}, "cannot split .* 768"),
+        ({"model": "mixtral-8x7b", "expert_parallel": 16}, "cannot split 8 experts"),
     ],
 )
 def test_a_bad_selection_is_refused(selection, message):

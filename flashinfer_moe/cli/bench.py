@@ -10,10 +10,11 @@ from typer import Option
 
 from flashinfer_moe import ops
 from flashinfer_moe.benchmarking import TOKEN_COUNTS, Cell, Rates, Workload, race
-from flashinfer_moe.catalogue import kernel_format, shard_sizes
+from flashinfer_moe.catalogue import kernel_format
 from flashinfer_moe.checkpoints import describe_model
 from flashinfer_moe.cli import options
 from flashinfer_moe.cli.output import print_json, print_table
+from flashinfer_moe.model.shard import shard_sizes
 
 _OURS = "flashinfer_moe"
 

@@ -3,23 +3,13 @@
 import time
 
 from flashinfer_moe import jit
-from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import options
 from flashinfer_moe.cli.output import build_ahead_of_time, print_json, print_table
 
 
-def prebuild(
-    archs: options.Archs = None,
-    only: options.Only = None,
-    model: options.ModelOrCommonSet = None,
-    format: options.WeightFormat = None,
-    tensor_parallel: options.TensorParallel = 1,
-    flashinfer_layouts: options.FlashinferLayouts = False,
-    tuning: options.Tuning = None,
-    json: options.Json = False,
-) -> None:
+@options.selecting_variants
+def prebuild(specs: list[jit.JitSpec], json: options.Json = False) -> None:
     """Fill the cache, so that no call waits for the compiler. Needs no GPU."""
-    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     if not all(spec.is_compiled for spec in specs):
         jit.check_cache_writable()  # or the kernels would go to a temporary folder
     began = time.perf_counter()
@@ -35,18 +25,9 @@ def prebuild(
         )
 
 
-def list_modules(
-    archs: options.Archs = None,
-    only: options.Only = None,
-    model: options.ModelOrCommonSet = None,
-    format: options.WeightFormat = None,
-    tensor_parallel: options.TensorParallel = 1,
-    flashinfer_layouts: options.FlashinferLayouts = False,
-    tuning: options.Tuning = None,
-    json: options.Json = False,
-) -> None:
+@options.selecting_variants
+def list_modules(specs: list[jit.JitSpec], json: options.Json = False) -> None:
     """Print the names of kernel variants, one a line."""
-    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     names = [spec.name for spec in specs]
     if json:
         print_json(names)
@@ -54,18 +35,9 @@ def list_modules(
         print("\n".join(names))
 
 
-def module_status(
-    archs: options.Archs = None,
-    only: options.Only = None,
-    model: options.ModelOrCommonSet = None,
-    format: options.WeightFormat = None,
-    tensor_parallel: options.TensorParallel = 1,
-    flashinfer_layouts: options.FlashinferLayouts = False,
-    tuning: options.Tuning = None,
-    json: options.Json = False,
-) -> None:
+@options.selecting_variants
+def module_status(specs: list[jit.JitSpec], json: options.Json = False) -> None:
     """Say of each variant whether it is prebuilt in the kernel wheel, cached, or missing."""
-    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     statuses = [spec.status() for spec in specs]
     if json:
         print_json([{"name": s.name, "status": _word(s), "path": s.library_path} for s in statuses])

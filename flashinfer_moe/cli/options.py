@@ -1,11 +1,14 @@
 """Options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from flashinfer_moe.catalogue import FALLBACK_ARCH, KERNEL_FORMATS
+from flashinfer_moe.catalogue import FALLBACK_ARCH, KERNEL_FORMATS, select_specs
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
 
 _MODEL = f"A hub name, a folder, a config file, or one of {', '.join(BUILTIN_MODELS)}."
@@ -41,3 +44,34 @@ Tuning = Annotated[
     Path | None, Option(metavar="FILE", help="Also the variants that this tuning file chooses.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+class _Selection(NamedTuple):
+    """The arguments of `select_specs`."""
+
+    archs: Archs = None
+    only: Only = None
+    model: ModelOrCommonSet = None
+    format: WeightFormat = None
+    tensor_parallel: TensorParallel = 1
+    expert_parallel: Annotated[
+        int, Option(min=1, metavar="RANKS", help="Ranks that share the model's experts.")
+    ] = 1
+    flashinfer_layouts: FlashinferLayouts = False
+    tuning: Tuning = None
+
+
+def selecting_variants(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that choose variants, and their specs as its first argument."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        selection = {name: options.pop(name) for name in _Selection._fields}
+        command(select_specs(**selection), **options)
+
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = (*inspect.signature(_Selection).parameters.values(), *own)
+    vars(run)["__signature__"] = inspect.Signature(
+        [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    )
+    return run

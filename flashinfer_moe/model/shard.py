@@ -76,6 +76,22 @@ class Shard:
         return own, pieces[self.rank]
 
 
+def shard_sizes(size: int, format: Format, ranks: int) -> set[int]:
+    """Every intermediate size that one of the ranks may hold, whoever splits the layer.
+
+    `Shard` deals out whole units, so that nothing is padded. A framework cuts equal parts and
+    pads them, and in MXFP4 leaves the last rank what remains.
+    """
+    shards = (Shard(rank, ranks, Split.INTERMEDIATE) for rank in range(ranks))
+    sizes = {sum(map(len, shard.features(size, format))) for shard in shards}
+    equal = format.padded(ceil_div(size, ranks))
+    if format is Format.MXFP4 and (last := size - equal * (ranks - 1)) > 0:
+        sizes |= {equal, last}
+    elif size % ranks == 0 and equal % _PLAIN_UNIT == 0:
+        sizes.add(equal)
+    return {format.padded(size) for size in sizes}
+
+
 def _share(items: range, index: int, shares: int, unit: int = 1) -> range:
     """One of nearly equal runs of whole units. The first ones are the longer."""
     each, spare = divmod(ceil_div(len(items), unit), shares)

@@ -69,6 +69,7 @@ def test_reports_need_no_compiler_and_write_nothing(cli, cache, monkeypatch):
     ("arguments", "message"),
     [
         (["list-modules", "--arch", "hopper"], "got 'hopper'"),
+        (["list-modules", *MODEL, "--expert-parallel", "64"], "64 ranks cannot split 32 experts"),
         (["prebuild", "--model", "qwen"], "qwen3-30b-a3b"),
         (["demo", "--format", "int3"], "format must be one of bf16"),
         (["demo", "--layer", "3"], "--layer needs a checkpoint"),
