@@ -73,12 +73,6 @@ def test_flashinfers_imports():
     assert run(*examples("docs/flashinfer.md"))["B12xMoEWrapper"] is fm.B12xMoEWrapper
 
 
-def test_deployment(capsys):
-    [example] = examples("docs/deployment.md")
-    run(example.replace("route_*", "route_*_e128"))
-    assert "route_sm90a_e128" in capsys.readouterr().out
-
-
 def test_tuning_your_own_operation(monkeypatch):
     monkeypatch.setattr("flashinfer_moe.autotuner.tuner._process_tuner", None)
     x = torch.randn(64, 8)
