@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from flashinfer_moe import jit
-from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import options
 from flashinfer_moe.cli.output import build_ahead_of_time, explaining_errors
 
@@ -23,18 +22,12 @@ app = typer.Typer(
 
 
 @app.command()
+@options.selecting_variants
 def build_wheel(
+    specs: list[jit.JitSpec],
     out_dir: Annotated[Path, typer.Option(file_okay=False, help="The folder to put the wheel in.")],
-    archs: options.Archs = None,
-    only: options.Only = None,
-    model: options.ModelOrCommonSet = None,
-    format: options.WeightFormat = None,
-    tensor_parallel: options.TensorParallel = 1,
-    flashinfer_layouts: options.FlashinferLayouts = False,
-    tuning: options.Tuning = None,
 ) -> None:
     """Compile kernels into a wheel for machines with no compiler. Needs no GPU."""
-    specs = select_specs(archs, only, model, format, tensor_parallel, flashinfer_layouts, tuning)
     out_dir.mkdir(parents=True, exist_ok=True)  # Fail now, not after the build.
     build_ahead_of_time(specs)
     wheel = jit.build_kernel_wheel(specs, out_dir)

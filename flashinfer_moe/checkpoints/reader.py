@@ -165,7 +165,7 @@ class LayerReader:
             down = [experts[e].down.input_scale(e) for e in held]
             w2 = self._with_input_scale(w2, torch.stack(down))
         b2 = b2 if shard.adds_down_bias else None
-        return Experts(w13, w2, self._model.activation, b13, b2, held.start).repack()
+        return Experts(w13, w2, self._model.activation, b13, b2, first_expert=held.start).repack()
 
     def _format(self, projection: Projection) -> Format:
         if projection.quantization is None:
