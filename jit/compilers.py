@@ -17,6 +17,7 @@ _WORKER = Path(__file__).with_name("nvrtc_worker.py")
 _REPORT_RESOURCES = "--ptxas-options=-v"
 _FOR_PTXAS_TOO = re.compile(r"-lineinfo|--generate-line-info|--?maxrregcount=\d+")
 _FOR_PTXAS_ONLY = re.compile(r"(?:--ptxas-options|-Xptxas)[= ](.+)")
+_VALUE_FOLLOWS = ("--ptxas-options", "-Xptxas", "--maxrregcount", "-maxrregcount")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class NvrtcWithPtxas(Nvrtc):
 
     def commands(self, recipe: Recipe) -> list[list[str]]:
         assemble = [str(self.ptxas), f"-arch={recipe.arch}", "-v", "kernel.ptx", "-o", CUBIN]
-        for flag in recipe.flags:
+        flags = iter(recipe.flags)
+        for flag in flags:
+            if flag in _VALUE_FOLLOWS:
+                flag += f"={next(flags, '')}"
             if _FOR_PTXAS_TOO.fullmatch(flag):
                 assemble.append(flag)
             elif options := _FOR_PTXAS_ONLY.fullmatch(flag):

@@ -1,17 +1,18 @@
-"""Locks that keep processes from compiling the same kernel at once.
+"""Locks that keep processes from making the same file at once.
 
-They only save work. Entries are published atomically, so a lock that does nothing, cannot be
+They only save work. Files are published atomically, so a lock that does nothing, cannot be
 taken or is never released is no reason to fail.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 PATIENCE_SECONDS = 120
 
 
 class Locks:
-    """The locks that one build holds. Leaving the `with` block releases what is left of them."""
+    """The locks that one thread holds. Leaving the `with` block releases what is left of them."""
 
     def __init__(self) -> None:
         self._releases: dict[Path, Callable[[], None]] = {}
@@ -39,4 +40,5 @@ class Locks:
 
     def release(self, path: Path) -> None:
         if release := self._releases.pop(path, None):
-            release()
+            with suppress(OSError):  # A network disk may have lost the lock or its file.
+                release()

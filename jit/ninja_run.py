@@ -48,6 +48,7 @@ def run(
     with subprocess.Popen(
         [_find_ninja(), f"-j{job_limit()}"],
         cwd=folder,
+        env=os.environ | {"NINJA_STATUS": ""},  # A placeholder that it does not know is fatal.
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -8,7 +8,7 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _switch(name: str) -> bool:
+def is_on(name: str) -> bool:
     return _variable(name).lower() not in ("", "0", "false", "no", "off")
 
 
@@ -47,11 +47,11 @@ def cuda_homes() -> list[Path]:
 
 
 def jit_disabled() -> bool:
-    return _switch("FLASHINFER_MOE_DISABLE_JIT")
+    return is_on("FLASHINFER_MOE_DISABLE_JIT")
 
 
 def verbose() -> bool:
-    return _switch("FLASHINFER_MOE_VERBOSE")
+    return is_on("FLASHINFER_MOE_VERBOSE")
 
 
 def max_jobs() -> int | None:

@@ -5,16 +5,17 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flashinfer_moe.jit.locks import Locks
+
 FORMAT = "flashinfer-moe-tuning"
 VERSION = 1
 
-_LOCK_PATIENCE_SECONDS = 60
 _FIELD_TYPES = {
     "card": str,
     "source": str,
@@ -71,7 +72,9 @@ def merge(path: Path, old: Mapping[Key, Choice], new: Mapping[Key, Choice]) -> N
         return
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(target):
+    with Locks() as held:
+        # Where no lock can be had, a racing process may lose its entries, but the file stays whole.
+        held.claim(Path(f"{target}.lock"), wait=True)
         if (entries := changed_entries()) is not None:
             _replace(target, _text(entries))
 
@@ -110,20 +113,6 @@ def _text(entries: Entries) -> str:
         for key in sorted(entries)
     )
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{lines}\n]}}\n'
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Where no lock can be had, a racing process may lose its entries, but the file stays whole."""
-    import filelock  # slow to import, and only saving needs it
-
-    lock = filelock.FileLock(f"{path}.lock", timeout=_LOCK_PATIENCE_SECONDS)
-    with suppress(OSError, NotImplementedError):
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _replace(path: Path, text: str) -> None:

@@ -61,6 +61,22 @@ first_call(spec())
     )
 
 
+def test_lock_that_the_disk_has_lost_does_not_fail_the_build(sandbox):
+    code = """
+import errno, fcntl
+def flock(file, operation):
+    if operation == fcntl.LOCK_UN:
+        raise OSError(errno.ESTALE, "Stale file handle")
+fcntl.flock = flock
+"""
+    assert sandbox.run(code + FIRST_CALL).compiled
+
+
+def test_variables_meant_for_other_builds_do_no_harm(sandbox):
+    jobserver = "-j2 --jobserver-auth=fifo:gone"
+    assert sandbox.run(NINJA_STATUS="%z ", MAKEFLAGS=jobserver, CLICOLOR_FORCE=1).compiled
+
+
 @pytest.mark.parametrize(
     "step", ["tempfile.mkdtemp", "subprocess.Popen", "os.fsync", "Path.replace", "shutil.rmtree"]
 )

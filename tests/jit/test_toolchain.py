@@ -53,9 +53,9 @@ def test_cu12_assembles_with_the_wheels_ptxas(sandbox):
     nvrtc, ptxas = installed(NVRTC_12), installed(PTXAS_12)
     assert_built_by(sandbox.run(COMPILER="cu12"), f"nvrtc-{nvrtc}-ptxas-{ptxas}", nvrtc)
 
-    flags = "extra_cuda_cflags=['--ptxas-options=--no-such-option']"
-    error = sandbox.run(f"first_call(spec({flags}))", COMPILER="cu12").error
-    assert "ptxas fatal" in error
+    for flags in (["--ptxas-options=--no-such-option"], ["-Xptxas", "--no-such-option"]):
+        error = sandbox.run(f"first_call(spec(extra_cuda_cflags={flags}))", COMPILER="cu12").error
+        assert "ptxas fatal" in error
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
