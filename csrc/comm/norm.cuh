@@ -42,7 +42,7 @@ class RowNorm {
   // Between the passes. The whole block must call it.
   DEVICE void reduce() {
     __syncthreads();
-    if (in_cluster()) arrivals().wait(0);
+    if (in_cluster()) receive_from_blocks(arrivals());
     float squares = 0;
     u32 peak = 0;
 #pragma unroll 1

@@ -34,3 +34,12 @@ DEVICE void send_to_block(u32 rank, uint2* target, uint2 value, const MemoryBarr
         "r"(in_block(rank, barrier.address()))
       : "memory");
 }
+
+// Waits for the barrier's first phase. A plain wait would acquire only this block's own stores.
+DEVICE void receive_from_blocks(const MemoryBarrier& barrier) {
+  asm volatile(
+      "{ .reg .pred done;"
+      "retry: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], 0;"
+      "@!done bra retry; }" ::"r"(barrier.address())
+      : "memory");
+}

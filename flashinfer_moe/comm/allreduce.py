@@ -121,6 +121,7 @@ def trtllm_allreduce_fusion(
     """
     workspace = workspace_at(workspace_ptrs, world_size, world_rank)
     checks.check_range("token_num", token_num, 0)
+    checks.check_range("hidden_dim", hidden_dim, 1)
     message = arguments.message_like("allreduce_in", allreduce_in, shape=(token_num, hidden_dim))
     term = Contribution(arguments.matrix("allreduce_in", allreduce_in, message))
     if pattern_code == AllReduceFusionPattern.kAllReduce:
@@ -174,7 +175,7 @@ def trtllm_moe_finalize_allreduce_fusion(
         message, "allreduce_in", allreduce_in, *routing, shared_expert_output, routed_scaling_factor
     )
     nvfp4 = QuantizationArguments(quant_out, scale_out).optional_nvfp4(message)
-    norm = NormArguments(residual_in, norm_weight, eps, weight_bias, "norm_weight")
+    norm = NormArguments(residual_in, norm_weight, eps, weight_bias, "norm_weight", "eps")
     epilogue = norm.epilogue(message, None, residual_out, norm_out, nvfp4)
     workspace._run(Fusion(message, term, epilogue, Options(dependent_launch=launch_with_pdl)))
 

@@ -87,7 +87,8 @@ def finalized(
     if weights is not None:
         dtypes = (message.dtype, torch.float32)
         checks.check_dense("expert_scale_factor", weights, dtypes, index.shape, message.device)
-    slots = Slots(rows, index.shape[1], weights, index, 1.0 if factor is None else float(factor))
+    factor = 1.0 if factor is None else checks.as_float("routed_scaling_factor", factor)
+    slots = Slots(rows, index.shape[1], weights, index, factor)
     return Contribution(optional_matrix("shared_expert_output", shared, message), slots)
 
 
@@ -119,6 +120,7 @@ class NormArguments(NamedTuple):
     epsilon: float
     gamma_bias: float | None
     gamma_name: str = "rms_gamma"
+    epsilon_name: str = "rms_eps"
 
     def epilogue(
         self,
@@ -140,8 +142,9 @@ class NormArguments(NamedTuple):
             return Epilogue(sum_out, residual, residual_out)
         gamma = _dense(self.gamma_name, self.gamma, message, (message.dtype,))
         checks.check_shape(self.gamma_name, gamma, (message.hidden,))
-        numbers = float(self.gamma_bias or 0), float(self.epsilon)
-        return Epilogue(sum_out, residual, residual_out, gamma, *numbers, norm_out, quantization)
+        bias = checks.as_float("weight_bias", self.gamma_bias or 0)
+        eps = checks.as_float(self.epsilon_name, self.epsilon)
+        return Epilogue(sum_out, residual, residual_out, gamma, bias, eps, norm_out, quantization)
 
 
 class QuantizationArguments(NamedTuple):
@@ -181,7 +184,7 @@ class QuantizationArguments(NamedTuple):
         if scale is None:
             raise ValueError("scale_factor is None; this pattern needs it")
         if not isinstance(scale, Tensor):
-            return float(scale)
+            return checks.as_float("scale_factor", scale)
         checks.check_tensor("scale_factor", scale, checks.FLOAT32, message.device)
         if scale.numel() != 1:
             raise checks.shape_error("scale_factor", scale, "one element")

@@ -1,4 +1,8 @@
-"""Gives each rank a mailbox on its GPU, and maps those of all the others through CUDA IPC."""
+"""Gives each rank a mailbox on its GPU, and maps those of all the others through CUDA IPC.
+
+The driver forbids freeing memory that a peer still maps. Closing cannot ask the peers, which may be
+dead or have left their group. So a closed mailbox is kept until ranks next meet to make new ones.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,10 @@ import torch
 
 from flashinfer_moe.backends.cuda.device import device_of
 from flashinfer_moe.comm import plan
-from flashinfer_moe.jit import CudaError, check, driver
+from flashinfer_moe.jit import CudaError, driver, settings
+from flashinfer_moe.jit.driver import check
 from flashinfer_moe.kernels.comm import HEADER_BYTES, MAX_RANKS
+from flashinfer_moe.model import round_up
 
 AllGather = Callable[[Any], Sequence[Any]]
 
@@ -23,6 +29,10 @@ _SWITCH = "FLASHINFER_MOE_DISABLE_PEER_MEMORY"
 _INTERPRETER = uuid.uuid4()  # processes in two containers may have one id
 # By the values of Absence in csrc/comm/exchange.cuh.
 _ABSENCES = {1: "did not arrive within the timeout", 2: "had given up waiting"}
+_SHARED_BLOCK_BYTES = 2 << 20  # IPC shares whole blocks, with whatever else lies in them
+
+_closed_here: set[uuid.UUID] = set()  # the tickets of this process's ranks that have closed
+_kept: dict[int, tuple[torch.device, set[uuid.UUID]]] = {}  # their mailboxes, and all their users
 
 
 class MissingPeerError(RuntimeError):
@@ -36,6 +46,7 @@ class Unreachable(Exception):
 class Station(NamedTuple):
     """Where a rank runs."""
 
+    ticket: uuid.UUID  # stands for this rank of this workspace
     host: str
     process: tuple[uuid.UUID, int]
     disabled: bool
@@ -45,8 +56,8 @@ class Station(NamedTuple):
 
     @classmethod
     def here(cls, device: torch.device) -> Station:
-        disabled = os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "no", "off")
-        station = cls(socket.gethostname(), (_INTERPRETER, os.getpid()), disabled)
+        process = _INTERPRETER, os.getpid()
+        station = cls(uuid.uuid4(), socket.gethostname(), process, settings.is_on(_SWITCH))
         if device.type != "cuda":
             return station
         _, arch, multiprocessors = device_of(device)
@@ -77,6 +88,7 @@ class Peers:
         inbox_bytes: int,
         all_gather: AllGather,
     ) -> None:
+        _free_closed_mailboxes(all_gather)
         if reason := obstacle(stations):
             raise Unreachable(reason)
         self.rank, self.inbox_bytes = rank, inbox_bytes
@@ -88,7 +100,7 @@ class Peers:
         # The kernel writes here directly, so a failure is seen without waiting for the GPU.
         self.absences = torch.zeros(len(stations), dtype=torch.int32, device="cpu", pin_memory=True)
         self.mailboxes: list[int] = []
-        self._device = device
+        self._device, self._stations = device, stations
         self._own: int | None = None
         self._opened: list[int] = []
 
@@ -101,11 +113,12 @@ class Peers:
             outcomes = all_gather(outcome)
             if failures := [str(each) for each in outcomes if isinstance(each, Unreachable)]:
                 self.close()
+                _free_closed_mailboxes(all_gather)
                 raise Unreachable(failures[0])
             return outcomes
 
         offers = together(self._allocate)
-        together(lambda: self._open(stations, offers))
+        together(lambda: self._open(offers))
 
     def raise_if_failed(self) -> None:
         if any(absences := self.absences.tolist()):
@@ -117,27 +130,28 @@ class Peers:
             )
 
     def close(self) -> None:
-        """Once this rank's calls have ended, so have its peers' writes, unless one was late."""
+        """Waits for this rank's calls, and for no peer."""
         torch.cuda.synchronize(self._device)
-        cuda = driver.api()
         with driver.current(driver.primary_context(self._device.index)):
             for mailbox in self._opened:
-                check(cuda.cuIpcCloseMemHandle(mailbox))
-            if self._own is not None and not self.absences.any():
-                check(cuda.cuMemFree(self._own))
+                check(driver.api().cuIpcCloseMemHandle(mailbox))
+        _closed_here.add(self._stations[self.rank].ticket)
+        if self._own is not None:
+            _kept[self._own] = self._device, {station.ticket for station in self._stations}
 
     def _allocate(self) -> tuple[int, bytes]:
         """From the driver: some of torch's allocators give memory that IPC cannot share."""
         cuda = driver.api()
-        self._own = int(check(cuda.cuMemAlloc(HEADER_BYTES + 2 * self.inbox_bytes)))
+        size = round_up(HEADER_BYTES + 2 * self.inbox_bytes, _SHARED_BLOCK_BYTES)
+        self._own = int(check(cuda.cuMemAlloc(size)))
         check(cuda.cuMemsetD8(self._own, 0, HEADER_BYTES))
         check(cuda.cuCtxSynchronize())
         handle = check(cuda.cuIpcGetMemHandle(self._own))
         return self._own, ctypes.string_at(handle.getPtr(), cuda.CU_IPC_HANDLE_SIZE)
 
-    def _open(self, stations: Sequence[Station], offers: Sequence[tuple[int, bytes]]) -> None:
-        cuda, own = driver.api(), stations[self.rank]
-        for station, (mailbox, handle_bytes) in zip(stations, offers, strict=True):
+    def _open(self, offers: Sequence[tuple[int, bytes]]) -> None:
+        cuda, own = driver.api(), self._stations[self.rank]
+        for station, (mailbox, handle_bytes) in zip(self._stations, offers, strict=True):
             # Ranks that are streams of one process share their addresses.
             if (station.process, station.gpu) != (own.process, own.gpu):
                 handle = cuda.CUipcMemHandle()
@@ -146,3 +160,12 @@ class Peers:
                 mailbox = int(check(cuda.cuIpcOpenMemHandle(handle, flags)))
                 self._opened.append(mailbox)
             self.mailboxes.append(mailbox)
+
+
+def _free_closed_mailboxes(all_gather: AllGather) -> None:
+    """Collective. Frees those of this process that all of their users are known to have closed."""
+    closed = set().union(*all_gather(_closed_here.copy()))
+    for mailbox, (device, users) in _kept.copy().items():
+        if users <= closed and _kept.pop(mailbox, None):  # a rank in another thread may be first
+            with driver.current(driver.primary_context(device.index)):
+                check(driver.api().cuMemFree(mailbox))

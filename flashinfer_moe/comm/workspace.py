@@ -98,7 +98,10 @@ class AllReduceFusionWorkspace:
             self._peers.raise_if_failed()
 
     def destroy(self) -> None:
-        """Frees the memory. Graphs that hold its calls must not be replayed again."""
+        """Waits for no peer. Graphs that hold its calls must not be replayed again.
+
+        Peers may still map the memory, so the next workspace that they all create frees it.
+        """
         if _live.pop(_key(self.workspace_tensor), None) and self._peers:
             self._peers.close()
 

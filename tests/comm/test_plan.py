@@ -70,7 +70,7 @@ def test_small_messages_go_in_one_shot(ranks, last_one_shot):
     ],
 )
 def test_what_rules_out_peer_memory(others, change, reason):
-    first = Station("a", (None, 1), False, "a", "sm_90a", 132)
+    first = Station(None, "a", (None, 1), False, "a", "sm_90a", 132)
     assert obstacle([first, *[first._replace(**change)] * others]) == reason
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from flashinfer_moe import comm
+from flashinfer_moe.comm import peers
 from flashinfer_moe.jit import driver
 from tests.comm.cases import OUTPUTS, PATTERNS, Case, raw, workspace_for
 from tests.comm.exchanges import Replayed, changing_cases
@@ -79,6 +80,7 @@ def over_ipc(rank):
             workspace.synchronize()
     dist.barrier()
     workspace.destroy()
+    assert len(peers._kept) == 1
 
     if rank == 1:
         refusal = driver.api().CUresult.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED
@@ -86,6 +88,7 @@ def over_ipc(rank):
     workspace = workspace_for(3, 64, ranks=2, rank=rank)
     assert workspace.path == "torch.distributed"
     assert "on rank 1 with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED" in workspace.reason
+    assert not peers._kept
     run_and_compare(Case(7, 3, 64, ranks=2), "cuda", workspace)
 
 
