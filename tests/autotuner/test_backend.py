@@ -1,13 +1,15 @@
 """Tuning a MoE layer: the search on a pretend GPU, and then on a real one."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe import jit, ops
-from flashinfer_moe.autotuner import TuningWarning, backend, timing, winners
+from flashinfer_moe.autotuner import TuningWarning, backend, search, timing, winners
 from flashinfer_moe.autotuner.trial import Trial
 from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.cuda import loading
@@ -68,6 +70,17 @@ def test_both_gemms_are_tuned_after_one_build(tactics_at, gpu, tuner):
         assert tactics_at(64) == UNTUNED
     tuner.clear_cache()
     assert tactics_at(64) == UNTUNED
+
+
+def test_the_manuals_first_example(tactics_at, tuner, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(search, "MAX_TOKENS", 4)
+    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    exec(example, {"fm": fm, "model": tactics_at, "example_batch": 2})
+    tuner.clear_cache()
+    assert tuner.load_configs("tuning.json")
+    assert (tuned_buckets(tuner), tactics_at(4)) == ([1, 2, 4], (WIDE, NARROW))
 
 
 def test_a_small_gain_leaves_the_default(tactics_at, gpu):

@@ -2,12 +2,14 @@ import json
 import multiprocessing
 import os
 import re
+from pathlib import Path
 
 import pytest
 
 from flashinfer_moe.autotuner import TuningFileError, autotune, file
 from flashinfer_moe.autotuner.file import Key
 
+ROOT = Path(__file__).parents[2]
 # As the first release wrote it. Every later one must read this.
 VERSION_1 = """{"format": "flashinfer-moe-tuning", "version": 1, "entries": [
 {"card": "NVIDIA H200", "source": "", "op": "scale", "problem": {"runners": ["Scale"], \
@@ -60,6 +62,12 @@ def test_a_damaged_file_is_named_and_left_alone(path, text, tuner):
     with pytest.raises(TuningFileError, match=re.escape(str(path))):
         tuner.save_configs(path)
     assert (path.read_text(), tuner.is_tuning_mode) == (text, False)
+
+
+def test_the_manuals_file_is_read(path):
+    [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
+    path.write_text(text)
+    assert [(key.op, key.bucket) for key in file.read(path)] == [("moe", (64,))]
 
 
 def test_saving_keeps_other_cards_and_what_others_measured_since(path, tuner):
