@@ -3,13 +3,17 @@
 import fnmatch
 import itertools
 import re
+import time
 from collections.abc import Sequence
+
+from flashinfer_moe.checkpoints.files import CheckpointError
 
 # What may come before "layers.". A config and its tensors often disagree on it.
 DECODER_PREFIX = r"(?:(?:model|backbone|language_model)\.)*"
 
 _PREFIX = re.compile(rf"^{DECODER_PREFIX}(?=layers\.)")
 _REGEX = "re:"
+_REGEX_SECONDS = 5.0  # for one expression, over all the names of a layer
 
 
 class Patterns:
@@ -24,7 +28,7 @@ class Patterns:
         # Some configs name every projection of every expert, so names are looked up, not tried.
         self._names = {entry for entry in plain if "*" not in entry}
         self._globs = [_glob(entry) for entry in plain - self._names]
-        self._regexes = [_regex(entry) for entry in entries if entry.startswith(_REGEX)]
+        self._regexes = [_Regex(entry) for entry in entries if entry.startswith(_REGEX)]
 
     def __contains__(self, module: str) -> bool:
         parts = module.split(".")
@@ -40,8 +44,28 @@ def _glob(entry: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate(f"*.{entry.removesuffix('.*')}.*"))
 
 
-def _regex(entry: str) -> re.Pattern[str]:
-    try:
-        return re.compile(entry.removeprefix(_REGEX))
-    except re.error as error:
-        raise ValueError(f"quantization_config has the bad pattern {entry!r}: {error}") from None
+class _Regex:
+    """One that backtracks without end is an error, and not a load that hangs."""
+
+    def __init__(self, entry: str) -> None:
+        import regex  # unlike `re`, it can be given a time limit
+
+        self._entry, self._seconds_left = entry, _REGEX_SECONDS
+        try:
+            self._pattern = regex.compile(entry.removeprefix(_REGEX))
+        except (regex.error, ValueError, RecursionError) as error:
+            raise self._error(error) from None
+
+    def match(self, module: str) -> bool:
+        began = time.thread_time()
+        try:
+            return bool(self._pattern.match(module, timeout=max(self._seconds_left, 0)))
+        except TimeoutError:
+            raise self._error(f"it takes over {_REGEX_SECONDS:g} s to match") from None
+        finally:
+            self._seconds_left -= time.thread_time() - began
+
+    def _error(self, problem: object) -> CheckpointError:
+        return CheckpointError(
+            f"quantization_config has the bad pattern {self._entry!r}: {problem}"
+        )

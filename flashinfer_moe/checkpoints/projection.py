@@ -153,7 +153,11 @@ class Projection:
             return None
         name = self._find(_GLOBAL_SCALE)
         scales = self._scalars(name)
-        return scales.reciprocal() if name.endswith(_DIVISOR) else scales
+        if not name.endswith(_DIVISOR):
+            return scales
+        if not scales.reciprocal().isfinite().all():
+            raise self.block.error(name, f"holds {scales.min():g}, which is too small to divide by")
+        return scales.reciprocal()
 
     @cached_property
     def _input_scales(self) -> Tensor:

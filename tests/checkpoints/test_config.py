@@ -105,6 +105,13 @@ def test_a_bad_key_is_named(describe, changes, message):
         describe(QWEN | changes)
 
 
+@pytest.mark.parametrize("pattern", ["(.{1,9}){1,40}[!?]", "a{99999999999}", "(" * 2000], ids=len)
+def test_a_pattern_that_runs_away_is_refused(describe, monkeypatch, pattern):
+    monkeypatch.setattr("flashinfer_moe.checkpoints.patterns._REGEX_SECONDS", 0.05)
+    with pytest.raises(CheckpointError, match="bad pattern"):
+        describe(QWEN | {"quantization_config": compressed(FP4, ignore=[f"re:{pattern}"])})
+
+
 @pytest.mark.parametrize("text", ["", '{"hidden_size": 20', "[]", "[" * 10**5], ids=len)
 def test_a_broken_config_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)

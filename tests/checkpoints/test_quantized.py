@@ -245,6 +245,14 @@ def test_a_bad_tensor_is_named(scheme, tensor, faults, tmp_path):
             assert name in str(caught.value)
 
 
+def test_a_divisor_whose_reciprocal_overflows_is_named(tmp_path):
+    folder, _ = save_scheme("modelopt_nvfp4", tmp_path, "qwen3")
+    stem = "experts.0.down_proj.weight"
+    edit_tensors(folder, {f"{stem}_scale_2": None, f"{stem}_global_scale": torch.tensor(1e-40)})
+    with pytest.raises(CheckpointError, match="weight_global_scale holds"):
+        load(folder)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
