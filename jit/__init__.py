@@ -1,9 +1,12 @@
-"""Compiles device code to cubins on first use, caches them, and launches their kernels."""
+"""Compiles device code to cubins on first use, caches them, and launches their kernels.
+
+The errors and the names of `core` and `env` are public. The rest serves the package.
+"""
 
 from . import core, env
 from .arch import parse_arch, target_archs
 from .build import Progress
-from .cache import cached_entries, check_cache_writable, clear_cache_dir
+from .cache import check_cache_writable, clear_cache_dir
 from .diagnostics import describe, performance_problems
 from .driver import check
 from .errors import (
@@ -38,7 +41,6 @@ __all__ = [
     "build_jit_specs",
     "build_kernel_wheel",
     "cache_dir",
-    "cached_entries",
     "check",
     "check_cache_writable",
     "clear_cache_dir",

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.autotuner import search
-from flashinfer_moe.autotuner.tuner import AutoTuner, card_name
+from flashinfer_moe.autotuner.problem import card_name
+from flashinfer_moe.autotuner.tuner import AutoTuner
 from flashinfer_moe.autotuner.winners import MOST, OP, Winner, Winners, key_for
 from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.cuda import (

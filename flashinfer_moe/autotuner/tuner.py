@@ -19,10 +19,10 @@ from torch import Tensor
 
 from flashinfer_moe.autotuner import file, timing
 from flashinfer_moe.autotuner.file import Choice, Entries, Key, spell
+from flashinfer_moe.autotuner.problem import DEFAULT_PICK, Pick, Problem
 from flashinfer_moe.autotuner.runner import (
     DEFAULT_TACTIC,
     OptimizationProfile,
-    Shapes,
     TunableRunner,
     TuningConfig,
 )
@@ -34,9 +34,6 @@ FILE_VARIABLE = "FLASHINFER_MOE_TUNING_FILE"
 
 _SEARCH_ROUNDS, _CONFIRMING_ROUNDS = 3, 7  # at the least
 _QUICK_US = 5000  # a contender gets more rounds while they take no longer than this together
-
-_Pick = tuple[int, Any]  # a runner's index and its tactic
-_DEFAULT_PICK = (0, DEFAULT_TACTIC)
 
 
 class TuningWarning(UserWarning):
@@ -74,7 +71,7 @@ class AutoTuner:
         self.attempted: set[object] = set()  # what an op need not try again in this context
         self._contexts = [Settings()]
         self._measured: set[Key] = set()  # by this process, and not just loaded
-        self._picks: dict[Key, _Pick | None] = {}  # None: the entry does not apply
+        self._picks: dict[Key, Pick | None] = {}  # None: the entry does not apply
         self._warned: set[str] = set()
 
     @classmethod
@@ -110,7 +107,7 @@ class AutoTuner:
         runners' `forward`.
         """
         shapes = tuple(tuple(x.shape) if isinstance(x, Tensor) else () for x in inputs)
-        problem = _Problem(custom_op, runners, tuning_config, shapes, inputs)
+        problem = Problem(custom_op, runners, tuning_config, shapes, inputs)
         if self.may_tune(custom_op, problem.device):
             specs = tuning_config.dynamic_tensor_specs
             sizes = [self.settings.buckets_for(spec, spec.size_in(shapes)) for spec in specs]
@@ -136,10 +133,10 @@ class AutoTuner:
         shapes = tuple(map(tuple, input_shapes))
         specs = tuning_config.dynamic_tensor_specs
         bucket = tuple(self.settings.bucket_of(spec, spec.size_in(shapes)) for spec in specs)
-        problem = _Problem(custom_op, runners, tuning_config, shapes, inputs)
+        problem = Problem(custom_op, runners, tuning_config, shapes, inputs)
         skipped = custom_op in self.settings.skipped_ops
         if skipped or (pick := self._recall(problem, bucket)) is None:
-            return False, *_DEFAULT_PICK, None
+            return False, *DEFAULT_PICK, None
         return True, *pick, tuning_config.profile(shapes, bucket)
 
     def save_configs(self, path: str | os.PathLike[str]) -> None:
@@ -211,7 +208,7 @@ class AutoTuner:
             self._picks.pop(key, None)
             self.revision += 1
 
-    def _recall(self, problem: _Problem, bucket: tuple[int, ...]) -> _Pick | None:
+    def _recall(self, problem: Problem, bucket: tuple[int, ...]) -> Pick | None:
         key = problem.key(bucket)
         if key not in self.profiling_cache:
             return None
@@ -225,11 +222,11 @@ class AutoTuner:
                 self.warn_once(f"skipped a choice for {key.op} that no runner offers: {stored}")
         return self._picks.get(key)
 
-    def _tune(self, problem: _Problem, bucket: tuple[int, ...], kwargs: dict[str, Any]) -> None:
+    def _tune(self, problem: Problem, bucket: tuple[int, ...], kwargs: dict[str, Any]) -> None:
         inputs = problem.inputs_for(bucket)
         for runner in problem.runners:
             runner(inputs, tactic=DEFAULT_TACTIC, do_preparation=True, **kwargs)
-        picks: list[_Pick] = []
+        picks: list[Pick] = []
         runs: list[Run] = []
         for index, tactic in problem.picks(bucket, inputs):
             run = functools.partial(problem.runners[index], inputs, tactic=tactic, **kwargs)
@@ -254,44 +251,6 @@ class AutoTuner:
         return True
 
 
-@dataclass(frozen=True)
-class _Problem:
-    """One call of `choose_one` or `search_cache`."""
-
-    op: str
-    runners: Sequence[TunableRunner]
-    config: TuningConfig
-    shapes: Shapes
-    inputs: Sequence[Any] | None
-
-    def __post_init__(self) -> None:
-        if not self.runners:
-            raise ValueError("runners is empty; expected at least one TunableRunner")
-
-    @property
-    def device(self) -> torch.device:
-        on_gpu = (x.device for x in self.inputs or () if isinstance(x, Tensor) and x.is_cuda)
-        return next(on_gpu, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-
-    def key(self, bucket: tuple[int, ...]) -> Key:
-        runners = [type(runner).__qualname__ for runner in self.runners]
-        problem = spell({"runners": runners, "shapes": self.config.static_shapes(self.shapes)})
-        return Key(card_name(self.device), "", self.op, problem, bucket)
-
-    def inputs_for(self, bucket: tuple[int, ...]) -> list[Any]:
-        return self.config.inputs_for(self.config.profile(self.shapes, bucket), self.inputs or ())
-
-    def picks(self, bucket: tuple[int, ...], inputs: list[Any]) -> list[_Pick]:
-        """The default, then the others."""
-        profile = self.config.profile(self.shapes, bucket)
-        offered = [
-            (index, tactic)
-            for index, runner in enumerate(self.runners)
-            for tactic in runner.get_valid_tactics(inputs, profile)
-        ]
-        return [_DEFAULT_PICK, *(pick for pick in offered if pick != _DEFAULT_PICK)]
-
-
 _process_tuner: AutoTuner | None = None
 _starting = threading.Lock()
 
@@ -305,10 +264,6 @@ def _start_process_tuner() -> AutoTuner:
                 tuner.warn_once(f"{FILE_VARIABLE} names {path}, which does not exist")
             _process_tuner = tuner
         return _process_tuner
-
-
-def card_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 @contextmanager
