@@ -11,8 +11,6 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flashinfer_moe.jit.locks import Locks
-
 FORMAT = "flashinfer-moe-tuning"
 VERSION = 1
 
@@ -62,6 +60,7 @@ def read(path: Path) -> Entries:
 
 def merge(path: Path, old: Mapping[Key, Choice], new: Mapping[Key, Choice]) -> None:
     """Adds entries to a file. `new` ones replace those that it has, and `old` ones do not."""
+    from flashinfer_moe.jit.locks import Locks  # importing the package must not load the JIT
 
     def changed_entries() -> Entries | None:
         stored = read(path) if path.exists() else None

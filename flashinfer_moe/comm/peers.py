@@ -166,6 +166,7 @@ def _free_closed_mailboxes(all_gather: AllGather) -> None:
     """Collective. Frees those of this process that all of their users are known to have closed."""
     closed = set().union(*all_gather(_closed_here.copy()))
     for mailbox, (device, users) in _kept.copy().items():
-        if users <= closed and _kept.pop(mailbox, None):  # a rank in another thread may be first
+        # A rank in another thread may take it first.
+        if users <= closed and _kept.pop(mailbox, None) is not None:
             with driver.current(driver.primary_context(device.index)):
                 check(driver.api().cuMemFree(mailbox))
