@@ -1,4 +1,7 @@
-"""Fused mixture-of-experts layers for NVIDIA GPUs, compiled just in time."""
+"""Fused mixture-of-experts layers for NVIDIA GPUs, compiled just in time.
+
+docs/api.md says which names are public. All others may change in any release.
+"""
 
 from __future__ import annotations
 
@@ -78,6 +81,7 @@ _LAZY_MODULES = {
     ),
     "fp8_quantization": ("mxfp8_dequantize_host", "mxfp8_quantize"),
     "tllm_enums": ("ActivationType", "RoutingMethodType", "SfLayout", "is_gated_activation"),
+    "checkpoints": (),
     "comm": (),
     "cute_dsl": (),
     "dsv3_ops": (),
@@ -97,4 +101,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY_NAMES})
+    return sorted({*__all__, *_LAZY_NAMES, "__version__"})

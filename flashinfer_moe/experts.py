@@ -48,6 +48,7 @@ class Experts(ExpertSet):
         activation: Activation | ActivationKind | str = "swiglu",
         b13: Tensor | None = None,
         b2: Tensor | None = None,
+        *,
         first_expert: int = 0,
         expert_map: Tensor | None = None,
     ) -> None:

@@ -44,10 +44,16 @@ def test_the_readme(device):
 
 
 def test_the_native_api(layer):
-    first_call, experts, _, support = examples("docs/api.md")  # the third is a signature
+    first_call, _, _, support = examples("docs/api.md")  # the others are signatures
     check_result(run(first_call, **layer), 8)
-    run(experts, **layer)
     assert "720" in run(support, **layer)["reason"]
+
+
+@pytest.mark.parametrize(("page", "index"), [("api", 1), ("api", 2), ("formats", 0)])
+def test_signatures_are_the_real_ones(page, index):
+    shown = " ".join(examples(f"docs/{page}.md")[index].split())
+    shown = shown.removeprefix("fm.").replace("( ", "(").replace(", )", ")").replace('"', "'")
+    assert shown in (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 
 def test_checkpoints(device, tmp_path):
@@ -67,6 +73,16 @@ def test_the_all_reduce(layer):
     names = run(example, world_size=1, rank=0, hidden=x.shape[1], **layer, **others)
     y = fm.moe(x, layer["logits"], layer["experts"], routing)
     torch.testing.assert_close(names["normalized"], torch.rms_norm(y, y.shape[1:], eps=1e-6))
+
+
+def test_transformers(device, tmp_path):
+    save_tiny_model("qwen3", tmp_path)
+    [example] = examples("docs/frameworks.md")
+    example = example.replace("Qwen/Qwen3-30B-A3B", str(tmp_path))
+    model = run(example.replace(".cuda()", f".to({device!r})"))["model"]
+    assert model.model.layers[-1].mlp.experts.flashinfer_moe_format == "nvfp4"
+    prompt = torch.arange(3, 8, device=device)[None]
+    assert model.generate(prompt, min_new_tokens=2, max_new_tokens=2).shape == (1, 7)
 
 
 def test_flashinfers_imports():

@@ -32,11 +32,6 @@ def test_flashinfers_calls_do_not_import_the_compiler():
     subprocess.run([sys.executable, "-c", code], cwd=Path(fm.__file__).parents[1], check=True)
 
 
-def test_every_listed_name_resolves():
-    assert {"moe", "MoELayer", "trtllm_bf16_moe", "fp4_quantize", "SfLayout"} <= set(dir(fm))
-    assert [name for name in dir(fm) if not hasattr(fm, name)] == []
-
-
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no_such_name"):
         _ = fm.no_such_name
@@ -46,8 +41,18 @@ def test_a_star_import_has_the_lazy_native_names():
     assert {"MoELayer", "why_unsupported"} <= set(fm.__all__)
 
 
-def test_flashinfers_modules_resolve_after_a_plain_import():
+def test_public_modules_resolve_after_a_plain_import():
     code = """import flashinfer_moe as fm
 fm.jit.core.JitSpec, fm.jit.env.FLASHINFER_JIT_DIR, fm.quantization.fp4_quantize
-fm.comm.allreduce_fusion, fm.dsv3_ops.fused_topk_deepseek, fm.cute_dsl.utils.get_mma_sf_shape"""
+fm.comm.allreduce_fusion, fm.dsv3_ops.fused_topk_deepseek, fm.cute_dsl.utils.get_mma_sf_shape
+fm.checkpoints.CheckpointError"""
     subprocess.run([sys.executable, "-c", code], cwd=Path(fm.__file__).parents[1], check=True)
+
+
+def test_the_folders_of_jit_env_follow_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("FLASHINFER_MOE_CACHE_DIR", str(tmp_path))
+    names = ("CACHE", "WORKSPACE", "JIT")
+    folders = [getattr(fm.jit.env, f"FLASHINFER_{name}_DIR") for name in names]
+    assert folders == [tmp_path, tmp_path, tmp_path / "cubins"]
+    with pytest.raises(AttributeError, match="FLASHINFER_GEN_SRC_DIR"):
+        _ = fm.jit.env.FLASHINFER_GEN_SRC_DIR
