@@ -1,6 +1,6 @@
 """FlashInfer's MoE calls. Each translates its arguments and takes the native path."""
 
-from flashinfer_moe.fused_moe.b12x import B12xMoEWrapper, b12x_fused_moe
+from flashinfer_moe.fused_moe.b12x.calls import B12xMoEWrapper, b12x_fused_moe
 from flashinfer_moe.fused_moe.cutlass import cutlass_fused_moe
 from flashinfer_moe.fused_moe.enums import (
     ActivationType,

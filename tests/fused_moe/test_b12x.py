@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from flashinfer_moe import B12xMoEWrapper, b12x_fused_moe
-from flashinfer_moe.fused_moe import b12x
 from tests.support.compare import assert_same_bits
 from tests.support.flashinfer import (
     Problem,
@@ -20,7 +19,7 @@ ACTIVATIONS = {"swiglu": "silu", "relu2": "relu2", "geglu_tanh": "gelu_tanh"}
 
 @pytest.fixture(autouse=True)
 def _sixteen_bit_activations(monkeypatch):
-    monkeypatch.setattr(b12x, "_runs_w4a4", lambda device: False)
+    monkeypatch.setattr("flashinfer_moe.fused_moe.b12x.layer._runs_w4a4", lambda device: False)
 
 
 def nvfp4_tensors(problem, device="cpu"):

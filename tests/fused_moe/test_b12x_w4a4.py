@@ -6,7 +6,6 @@ import torch
 from flashinfer_moe import B12xMoEWrapper, b12x_fused_moe, ops
 from flashinfer_moe.backends.cuda import fp4
 from flashinfer_moe.backends.reference.agreement import expect, token_errors
-from flashinfer_moe.fused_moe import b12x
 from tests.support import maths
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.flashinfer import E2M1, E4M3, Problem, around, b12x_tensors, on
@@ -19,7 +18,7 @@ def sm120(device, run_as, monkeypatch):
     if device == "cuda":
         run_as("12.0")
     else:
-        monkeypatch.setattr(b12x, "_runs_w4a4", lambda device: True)
+        monkeypatch.setattr("flashinfer_moe.fused_moe.b12x.layer._runs_w4a4", lambda device: True)
     return device
 
 

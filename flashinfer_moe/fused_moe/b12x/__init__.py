@@ -1,0 +1,1 @@
+"""The B12x family: a function and a wrapper in `calls`, over the translation in `layer`."""
