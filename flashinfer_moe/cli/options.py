@@ -13,23 +13,7 @@ from flashinfer_moe.checkpoints import BUILTIN_MODELS
 
 _MODEL = f"A hub name, a folder, a config file, or one of {', '.join(BUILTIN_MODELS)}."
 
-Archs = Annotated[
-    list[str] | None,
-    Option(
-        "--arch",
-        metavar="ARCH",
-        help="Such as 9.0a; may be repeated. By default those of FLASHINFER_MOE_ARCH_LIST, "
-        f"or else of the visible GPUs, or else {FALLBACK_ARCH}.",
-    ),
-]
-Only = Annotated[
-    list[str] | None,
-    Option(metavar="GLOB", help="Only the variants whose names match; may be repeated."),
-]
 Model = Annotated[str, Option(metavar="NAME", help=_MODEL)]
-ModelOrCommonSet = Annotated[
-    str | None, Option(metavar="NAME", help=f"{_MODEL} By default, the common set.")
-]
 WeightFormat = Annotated[
     str | None,
     Option(metavar="NAME", help=f"In place of the model's: {', '.join(KERNEL_FORMATS)}."),
@@ -37,28 +21,39 @@ WeightFormat = Annotated[
 TensorParallel = Annotated[
     int, Option(min=1, metavar="RANKS", help="Ranks that share the model's intermediate size.")
 ]
-FlashinferLayouts = Annotated[
-    bool, Option("--flashinfer-layouts", help="Also the weight layouts of FlashInfer's calls.")
-]
-Tuning = Annotated[
-    Path | None, Option(metavar="FILE", help="Also the variants that this tuning file chooses.")
-]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 class _Selection(NamedTuple):
     """The arguments of `select_specs`."""
 
-    archs: Archs = None
-    only: Only = None
-    model: ModelOrCommonSet = None
+    archs: Annotated[
+        list[str] | None,
+        Option(
+            "--arch",
+            metavar="ARCH",
+            help="Such as 9.0a; may be repeated. By default those of FLASHINFER_MOE_ARCH_LIST, "
+            f"or else of the visible GPUs, or else {FALLBACK_ARCH}.",
+        ),
+    ] = None
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Only the variants whose names match; may be repeated."),
+    ] = None
+    model: Annotated[
+        str | None, Option(metavar="NAME", help=f"{_MODEL} By default, the common set.")
+    ] = None
     format: WeightFormat = None
     tensor_parallel: TensorParallel = 1
     expert_parallel: Annotated[
         int, Option(min=1, metavar="RANKS", help="Ranks that share the model's experts.")
     ] = 1
-    flashinfer_layouts: FlashinferLayouts = False
-    tuning: Tuning = None
+    flashinfer_layouts: Annotated[
+        bool, Option("--flashinfer-layouts", help="Also the weight layouts of FlashInfer's calls.")
+    ] = False
+    tuning: Annotated[
+        Path | None, Option(metavar="FILE", help="Also the variants that this tuning file chooses.")
+    ] = None
 
 
 def selecting_variants(command: Callable[..., None]) -> Callable[..., None]:
