@@ -14,6 +14,8 @@ from flashinfer_moe.model import (
     Tokens,
     Weight,
     codecs,
+    layouts,
+    per_expert,
 )
 
 
@@ -50,10 +52,10 @@ def round_to_fp4(rows: Tensor, format: Format, divisor: Tensor | None = None) ->
 
 def matrix(weight: Weight, expert: int) -> Tensor:
     """The FP64 [N, K] values that a GEMM multiplies by."""
-    values = weight.decode(expert)
+    values = per_expert.decode(weight, expert)
     if weight.format is Format.MXINT4:
         values = values.bfloat16()  # the only format whose decoded values BF16 cannot hold
-    return values.double() * weight.row_scales(expert)[:, None]
+    return values.double() * per_expert.row_scales(weight, expert)[:, None]
 
 
 def add_bias(
@@ -61,7 +63,7 @@ def add_bias(
 ) -> Tensor:
     if bias is None:
         return sums
-    return sums + weight.layout.logical_rows(bias[expert]) * _unit(experts, expert, weight)
+    return sums + layouts.logical_rows(weight.layout, bias[expert]) * _unit(experts, expert, weight)
 
 
 def intermediate(experts: ExpertSet, expert: int, z: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ def _parameters(experts: ExpertSet, expert: int) -> tuple[Tensor, Tensor, Tensor
     given = (activation.alpha, activation.beta, activation.limit)
     alpha, beta, limit = (
         entry(experts, expert, value, default)
-        for value, default in zip(given, activation.defaults, strict=True)
+        for value, default in zip(given, activation.kind.defaults, strict=True)
     )
     unit = _unit(experts, expert, experts.w13)
     # Situ's beta is a cap on real values, not a term added to the accumulator.

@@ -20,7 +20,7 @@ def unshuffled(rows, span):
 @pytest.mark.parametrize("shuffle", [0, 16, 32])
 @pytest.mark.parametrize("order", GateOrder)
 def test_a_features_gate_and_up_arrive_eight_rows_apart(order, shuffle, k_blocked):
-    layout = Layout(order, shuffle, k_blocked)
+    layout = Layout(order, shuffle, k_blocked=k_blocked)
     logical = torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN).bfloat16()
     data = Weight(logical, gated=True).rearrange(layout).data
     plan = make_plan(layer_shape(sizes=(HIDDEN, INTERMEDIATE, EXPERTS, 2), up_layout=layout), 1).up

@@ -14,6 +14,7 @@ from flashinfer_moe.backends.cuda.device import Device
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.checkpoints import BUILTIN_MODELS
 from flashinfer_moe.model import Call, Choices, Logits, Tokens, ceil_div, flat
+from flashinfer_moe.parallel import Mode, Parallel
 from tests.support.flashinfer import Problem, trtllm_call
 from tests.support.layers import random_choices, random_experts, random_tokens
 
@@ -75,11 +76,12 @@ def test_a_models_wheel_holds_all_that_warmup_builds(name, warmed):
 
 
 @pytest.mark.parametrize("shown_by", ["keyword", "router", "bias", "expert_map", "first_expert"])
-def test_warmup_is_for_the_whole_layer(shown_by, warmed):
+def test_warmup_is_for_the_whole_layer(shown_by, warmed, monkeypatch):
     ids = {"expert_map": torch.full((256,), -1, dtype=torch.int32), "first_expert": 248}
     experts = random_experts(**{name: ids[name] for name in ids.keys() & {shown_by}})
     routing = fm.Routing(2, bias=torch.zeros(256) if shown_by == "bias" else None)
     if shown_by == "router":
+        monkeypatch.setattr(Parallel, "of", lambda *_: Parallel(Mode.EXPERT, None, 0, 32))
         fm.MoELayer(torch.nn.Linear(256, 256), experts, routing).warmup(MAX_TOKENS)
     else:
         fm.warmup(experts, routing, MAX_TOKENS, num_experts=256 if shown_by == "keyword" else None)

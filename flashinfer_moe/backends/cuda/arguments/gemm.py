@@ -146,7 +146,7 @@ def _activation_scalars(experts: ExpertSet) -> list[Fields]:
     activation, folded = experts.activation, experts.folded or FoldedScales()
     factors = (folded.multiplier, folded.divisor, experts.w2.input_scale)
     parameters = (activation.alpha, activation.beta, activation.limit)
-    return [*map(_per_expert, factors), *map(_per_expert, parameters, activation.defaults)]
+    return [*map(_per_expert, factors), *map(_per_expert, parameters, activation.kind.defaults)]
 
 
 def _raw_units(experts: ExpertSet) -> int:
