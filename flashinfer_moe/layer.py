@@ -70,7 +70,9 @@ class MoELayer(nn.Module):
         self.to_latent = latent[0] if latent else None
         self.from_latent = latent[1] if latent else None
         self._parallel = Parallel.of(parallel, group)
-        if self._parallel is not None:
+        if self._parallel is None:
+            _check_whole(experts, self._all_experts)
+        else:
             _check_shard(experts, self._parallel, self._all_experts)
 
     @classmethod
@@ -259,6 +261,15 @@ def _check_width(name: str, experts: Experts, width: int) -> None:
     if experts.hidden_size != width:
         raise ValueError(
             f"{name} has hidden size {experts.hidden_size}; expected {width}, like its input"
+        )
+
+
+def _check_whole(experts: Experts, all_experts: int) -> None:
+    """Tokens that chose an absent expert would silently lose its part of their result."""
+    if experts.num_experts != all_experts or experts.first_expert:
+        raise ValueError(
+            f"experts holds {experts.num_experts} from id {experts.first_expert} on; expected all "
+            f"{all_experts} of the router and the routing, unless parallel is given"
         )
 
 

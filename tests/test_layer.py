@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -70,6 +71,13 @@ def test_parts_that_do_not_fit_are_refused(width, shared, message):
     parts = nn.Linear(width, 8), random_experts(), fm.Routing(2)
     with pytest.raises(ValueError, match=message):
         fm.MoELayer(*parts, shared_expert=random_experts(**shared))
+
+
+@pytest.mark.parametrize(("logits", "first"), [(16, 0), (4, 0), (8, 8)])
+def test_a_router_for_other_experts_is_refused(logits, first):
+    experts = replace(random_experts(), first_expert=first)
+    with pytest.raises(ValueError, match=f"holds 8 from id {first} on; expected all {logits}"):
+        fm.MoELayer(nn.Linear(HIDDEN, logits), experts, fm.Routing(2))
 
 
 def test_to_moves_every_tensor():

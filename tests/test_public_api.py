@@ -90,8 +90,7 @@ def test_no_name_is_exported_by_accident():
     "name", ["Activation", "Experts", "Layout", "MoELayer", "Routing", "Weight"]
 )
 def test_the_native_classes_have_no_other_attributes(name):
-    for_backends = {"decode", "defaults", "folded", "logical_rows", "row_scales"}
-    internal = set(dir(torch.nn.Module())) if name == "MoELayer" else for_backends
+    internal = set(dir(torch.nn.Module())) if name == "MoELayer" else {"folded"}
     found = {f"{name}.{own}" for own in attributes(find(name)) - internal if own[0] != "_"}
     assert found - set(PINNED) == set()
 

@@ -91,10 +91,6 @@ class Activation:
     def gated(self) -> bool:
         return self.kind.gated
 
-    @property
-    def defaults(self) -> tuple[float, float, float]:
-        return self.kind.defaults
-
 
 def _parameter(name: str, value: float | Tensor, kind: ActivationKind) -> float | Tensor:
     if name not in kind.parameters:

@@ -5,7 +5,7 @@ Each rearrangement has its inverse beside it. Leading dimensions, such as expert
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class Layout:
 
     gate_order: GateOrder = GateOrder.GATE_UP
     shuffle: int = 0  # rows are permuted within groups of 16 or 32
+    _: KW_ONLY
     k_blocked: bool = False  # data is [E, row bytes / 128, N, 128 bytes]
     swizzled_scales: bool = False  # block scales lie in tiles of 128 rows by 4
     hopper_interleaved: bool = False  # CUTLASS's order of MXFP4 bits and scales for sm_90
@@ -56,9 +57,6 @@ class Layout:
             raise ValueError(f"shuffle is {self.shuffle!r}; expected 0, 16 or 32")
         if self.hopper_interleaved and (self.k_blocked or self.swizzled_scales):
             raise ValueError("hopper_interleaved excludes k_blocked and swizzled_scales")
-
-    def logical_rows(self, stored: Tensor) -> Tensor:
-        return logical_rows(self, stored)
 
 
 def repacked(format: Format, gate_order: GateOrder = GateOrder.GATE_UP) -> Layout:

@@ -97,12 +97,6 @@ class Weight:
             values[expert] = per_expert.values(self, expert)
         return values
 
-    def decode(self, expert: int) -> Tensor:
-        return per_expert.decode(self, expert)
-
-    def row_scales(self, expert: int) -> Tensor:
-        return per_expert.row_scales(self, expert)
-
     def rearrange(self, layout: Layout) -> Weight:
         """The same values in another layout. Only the tensors that differ are copied."""
         if layout == self.layout:
