@@ -41,6 +41,7 @@ class RowNorm {
 
   // Between the passes. The whole block must call it.
   DEVICE void reduce() {
+    if (in_cluster()) await_cluster();  // a warp without a piece has arrived too
     __syncthreads();
     if (in_cluster()) receive_from_blocks(arrivals());
     float squares = 0;
@@ -91,14 +92,18 @@ class RowNorm {
 
   DEVICE bool in_cluster() const { return kHasHopperInstructions && share_.blocks() > 1; }
 
+  // Put off until the other blocks have to be ready, so that their start hides behind the loads.
+  DEVICE void await_cluster() {
+    if (!cluster_started_) wait_for_cluster();
+    cluster_started_ = true;
+  }
+
   DEVICE void publish(u32 piece, uint2 summary) {
     if (!in_cluster()) {
       if (lane_index() == 0) summaries()[piece] = summary;
       return;
     }
-    // Only now must the other blocks be ready, so their start hides behind the loads.
-    if (!cluster_started_) wait_for_cluster();
-    cluster_started_ = true;
+    await_cluster();
     if (lane_index() < share_.blocks()) {
       send_to_block(lane_index(), summaries() + piece, summary, arrivals());
     }
