@@ -17,5 +17,12 @@ DEVICE void store_fp4(u8* row, int columns, int column, const Chunk& chunk, floa
   const u32 codes = Fp4::to_codes(Recipe::in_steps(chunk, scale, global_scale));
   if (!valid) return;
   *reinterpret_cast<u32*>(row + column / 2) = codes;
-  if (column % Recipe::kBlock == 0) row[columns / 2 + column / Recipe::kBlock] = scale;
+  if (column % Recipe::kBlock) return;
+  u8* scales = row + columns / 2;
+  const int block = column / Recipe::kBlock;
+  scales[block] = scale;
+  // The scales are read in whole words.
+#pragma unroll 1
+  for (int next = block + 1; column + Recipe::kBlock == columns && next % 4; ++next)
+    scales[next] = 0;
 }
