@@ -1,17 +1,18 @@
 // Sums each token's slots, in FP32 and in slot order, so that results repeat bit for bit.
 #include "formats/numbers.cuh"
 #include "ptx/launch.cuh"
+#include "ptx/store.cuh"
 // The generated Config names the number type.
 #include "config.cuh"
 
 struct FinalizeParams {
-  const uint4* rows;  // [tokens * slots, chunks]
+  const uint4* rows;  // [tokens * slots, row_chunks]
   const int* result_of_slot;
   const float* slot_weights;  // null means ones
   u8* out;
   i64 out_stride;  // bytes
   int tokens, slots;
-  int chunks;  // of eight values, in one row
+  int chunks, row_chunks;  // of eight values: to be summed, and in a whole row
 };
 
 // A warp sums 32 chunks of one token. Unless it is told that few blocks will do, ptxas saves
@@ -41,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(128, 8)
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const i64 row = __shfl_sync(kAllLanes, own_row, first + i);
-      loaded[i] = active && row >= 0 ? __ldcs(params.rows + row * params.chunks + chunk) : uint4{};
+      loaded[i] =
+          active && row >= 0 ? __ldcs(params.rows + row * params.row_chunks + chunk) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -49,6 +51,14 @@ extern "C" __global__ void __launch_bounds__(128, 8)
       const Chunk values = Chunk::unpack<Config::Number>(loaded[i]);
 #pragma unroll
       for (int n = 0; n < 8; ++n) sum.values[n] += weight * values.values[n];
+    }
+    // No one reads these lines again, so L2 need not write them back. Eight lanes share each.
+    static_assert(kInFlight == 8);
+    pin(sum.values);
+    __syncwarp();
+    const i64 row = __shfl_sync(kAllLanes, own_row, first + lane % kInFlight);
+    if (active && row >= 0 && params.row_chunks % 8 == 0) {
+      discard_line(params.rows + row * params.row_chunks + chunk / 8 * 8);
     }
   }
   if (!active) return;

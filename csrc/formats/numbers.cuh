@@ -3,12 +3,16 @@
 
 #include "ptx/types.cuh"
 
+// One Newton step from an estimate of x / y.
+DEVICE float corrected(float estimate, float x, float y, float reciprocal) {
+  return fmaf(fmaf(-estimate, y, x), reciprocal, estimate);
+}
+
 // x / y as FP32 division rounds it, given the rounded 1 / y. The reciprocal alone is a bit off now
 // and then, which decides the many ties between 16-bit values and FP8's steps differently.
 DEVICE float divide(float x, float y, float reciprocal) {
   const float estimate = x * reciprocal;
-  return fabsf(estimate) < infinity() ? fmaf(fmaf(-estimate, y, x), reciprocal, estimate)
-                                      : estimate;
+  return fabsf(estimate) < infinity() ? corrected(estimate, x, y, reciprocal) : estimate;
 }
 
 struct Bf16 {
@@ -133,6 +137,19 @@ struct Chunk {
     Chunk result;
 #pragma unroll
     for (int i = 0; i < 8; ++i) result.values[i] = divide(values[i], divisor, reciprocal);
+    return result;
+  }
+
+  // The same as `over`, without its branches, for a scale that `E4m3::scale_for` gave these values.
+  DEVICE Chunk over_fitted(float scale) const {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale));
+    reciprocal = corrected(reciprocal, 1, scale, reciprocal);
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      result.values[i] = corrected(values[i] * reciprocal, values[i], scale, reciprocal);
+    }
     return result;
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/handover.cuh"
 
 struct Shared {
   Stages stages;
@@ -56,11 +57,13 @@ DEVICE void multiply(const TileContext& tile, Accumulators& sums) {
 template <int N = kTileTokens>
 DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, WriterMemory& memory) {
   const Turn turn{consumer.team()};
-  if (turn.team == 1) {
+  Schedule schedule(ring.queue());
+  Giver giver(params);
+  if (kTeams > 1 && turn.team == 1) {
     turn.pass();
     ring.skip(stage_count(params));
+    schedule.advance();
   }
-  TileSchedule schedule(params, turn.team, kTeams);
   for (; !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     Epilogue epilogue(params, work, consumer);
@@ -68,6 +71,11 @@ DEVICE void consume(const GemmParams& params, Ring ring, Consumer consumer, Writ
     turn.wait();
     multiply<N>({params, work, consumer, ring}, sums);
     epilogue.finish(sums, memory);
-    if (kTeams > 1) ring.skip(stage_count(params));
+    if (kIsUp) giver.stored(work, schedule.step());
+    if (kTeams > 1) {
+      ring.skip(stage_count(params));
+      schedule.advance();
+    }
   }
+  if (kIsUp) giver.hand_over();
 }

@@ -38,10 +38,9 @@ struct StoreBlockFp8 {
   static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
     const Chunk values = Chunk::unpack<Bf16>(chunk);
     const float scale = E4m3::scale_for(max_over_lanes<kSpan / 8>(values.amax()));
-    store_if(valid, output_at(params, row, column), values.over(scale).to_e4m3());
-    if (valid && column % kSpan == 0) {
-      params.output_scales[u64{column / kSpan} * params.output_scale_stride + row] = scale;
-    }
+    store_if(valid, output_at(params, row, column), values.over_fitted(scale).to_e4m3());
+    float* scales = params.output_scales + u64{column / kSpan} * params.output_scale_stride;
+    store_if(valid && column % kSpan == 0, scales + row, scale);
   }
 };
 

@@ -41,6 +41,8 @@ struct GemmParams {
   const int* tile_count;
   const int* token_of_row;
   const int* slot_of_row;
+  int* unfinished;  // optional, by expert: see handover.cuh
+  int* claims;      // how many tiles the blocks have claimed, beyond their first
 
   const u8* input;            // by token or by row
   const float* input_scales;  // block FP8: one for each 128 columns
@@ -52,7 +54,8 @@ struct GemmParams {
   u32 input_stride, output_stride;  // bytes
   u32 input_scale_row_stride, input_scale_block_stride, output_scale_stride;
   int input_bytes;     // of one row
-  int output_columns;  // `features`, plus any padding that has to be zero
+  int first_column;    // of the slab that this launch computes
+  int output_columns;  // the slab's end: at most `features`, plus padding that has to be zero
   int features, weight_rows;
   int scale_columns;  // block scales in one row of weights
   // Gated: feature 8a + b of half h is stored in row a * group_step + b * row_step + h * half_step.

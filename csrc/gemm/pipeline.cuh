@@ -2,11 +2,11 @@
 //
 //   barrier  waited on by           arrivals
 //   full     the consuming team     each thread that starts TMA copies, and each that copies itself
-//   empty    the loaders            each warp of the consuming team, in every block of the cluster
-//   turn     a team, before a tile  the other team, once it has issued its last MMA
+//   empty    the loaders            each thread of the consuming team, in every block of the
+//   cluster turn     a team, before a tile  the other team, once it has issued its last MMA
 #pragma once
 
-#include "gemm/shape.cuh"
+#include "gemm/schedule.cuh"
 
 struct PromotionScales {
   float tokens[kTileTokens];
@@ -29,14 +29,16 @@ struct Stages {
 };
 
 struct StageControl {
+  WorkQueue queue;
   MemoryBarrier full[kStages], empty[kStages];
   alignas(16) u8 scales[kStages][kScaleBytesPerStage];
 
   DEVICE void init() {
+    queue.init();
     if (threadIdx.x >= kStages) return;
     const int for_weights = Config::kUsesTma ? 1 : kWeightThreads;
     full[threadIdx.x].init(for_weights + !kGathersTokens + (kGathers ? kGatherThreads : 0));
-    empty[threadIdx.x].init(4 * kTeamWarpgroups * kCluster);
+    empty[threadIdx.x].init(128 * kTeamWarpgroups * kCluster);
   }
 };
 
@@ -45,6 +47,7 @@ class Ring {
  public:
   DEVICE Ring(Stages& stages, StageControl& control) : stages_(stages), control_(control) {}
 
+  DEVICE WorkQueue& queue() const { return control_.queue; }
   DEVICE int stage() const { return stage_; }
   DEVICE u8* weights() const { return stages_.weights[stage_]; }
   DEVICE u32 tokens(int step) const { return shared_address(stages_.tokens[stage_][step]); }
@@ -55,13 +58,15 @@ class Ring {
 
   // The inverted parity lets the first lap pass.
   DEVICE void wait_until_empty() const { control_.empty[stage_].wait(lap_ ^ 1); }
-  // As in CUTLASS, no proxy fence follows: the barrier alone orders `cp.async` before wgmma.
-  DEVICE void wait_until_full() const { full().wait(lap_); }
+  DEVICE void wait_until_full() const {
+    full().wait(lap_);
+    if constexpr (Config::kUsesTma && kGathersTokens) fence_for_async_reads_of_shared();
+  }
+  // One arrival for each warp would be no faster, and racecheck could not follow it.
   DEVICE void release(int stage) const {
-    if (!Config::kUsesTma) __syncwarp();  // one lane speaks for the reads of all
-    if (lane_index() >= kCluster) return;
-    kCluster == 1 ? control_.empty[stage].arrive()
-                  : control_.empty[stage].arrive_in_block(lane_index());
+    if constexpr (kCluster == 1) return control_.empty[stage].arrive();
+#pragma unroll
+    for (int rank = 0; rank < kCluster; ++rank) control_.empty[stage].arrive_in_block(rank);
   }
 
   DEVICE void advance() {

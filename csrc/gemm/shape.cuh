@@ -9,7 +9,6 @@
 #include "formats/weights.cuh"
 #include "gemm/activations.cuh"
 #include "gemm/outputs.cuh"
-#include "gemm/schedule.cuh"
 // The generated Config names the policies above.
 #include "config.cuh"
 
@@ -55,12 +54,18 @@ constexpr bool kCopiesScaleBlocks = (kDecoded || kBlockScaled) && ScaleLayout::k
 constexpr bool kGathersScales = kPromoted || kBlockScaled || (kDecoded && !kCopiesScaleBlocks);
 constexpr bool kGathersTokens = !Config::kUsesTma || (kIsUp && !Config::kPresorted);
 constexpr bool kGathers = kGathersTokens || kGathersScales;
+constexpr int kTokenThreads = kGathers ? kGatherThreads : 32;
 
 static_assert(kDecoded ? kSteps % 2 == 0 : kSteps == 1);
 static_assert(kTeams <= 2 && kTileRows <= 256 && kStageWeightBytes <= 128);
 static_assert(kTileTokens % 8 == 0 && (!kBlockScaled || kCopiesScaleBlocks));
 
-using TileSchedule = Schedule<kTileFeatures, kCluster>;
+struct alignas(16) Work {
+  TokenTile tokens;
+  int first_feature;  // negative once the work has run out
+  int late;           // among the last that its block may get
+};
+
 using Accumulators = float[kBoxes][kTileTokens / 2];
 
 DEVICE int stage_count(const GemmParams& params) {

@@ -1,8 +1,8 @@
 // The warps that load tokens, and any scales that have to be gathered.
 #pragma once
 
+#include "gemm/handover.cuh"
 #include "gemm/scale_loaders.cuh"
-#include "ptx/launch.cuh"
 
 // The up GEMM's tokens lie anywhere, and Hopper's TMA cannot gather. So eight threads copy each
 // row. Running MMAs leave other warps few issue slots: every instruction here counts.
@@ -86,11 +86,13 @@ class TokenBoxes {
 
 DEVICE void load_tokens(const GemmParams& params, Ring ring, u32 thread) {
   const int stages = stage_count(params);
-  TileSchedule schedule(params);
-  if (!kIsUp) wait_for_previous_kernel();
   if (!kGathers && warp_index() > kConsumerWarps + 1) return;
+  Schedule schedule(ring.queue());
+  Receiver receiver(params);
   for (; !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
+    if (!kIsUp) receiver.wait_for(work.tokens.expert());
+    thread = computed_once(thread);  // or all that follows from it is hoisted, and spills
     Conditional<kGathersTokens, TokenGather, TokenBoxes> tokens(params, work, thread);
     const ScaleGather scales(params, work, thread);
 #pragma unroll 1
@@ -102,4 +104,5 @@ DEVICE void load_tokens(const GemmParams& params, Ring ring, u32 thread) {
     }
   }
   wait_for_copies();
+  if (!kIsUp) receiver.finish();
 }

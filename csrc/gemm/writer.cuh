@@ -25,7 +25,7 @@ constexpr int kRounds = ceil_div(kTileTokens, kRoundTokens);
 struct WriterMemory {
   alignas(16) u8 buffers[kCrews][smaller(kRounds, 2)][kRoundTokens * kCrewFeatures * 2];
   alignas(8) float factors[kCrews][kTileTokens];
-  int slots[kCrews][kRounds * kRoundTokens];
+  int slots[kCrews][kIsUp ? 4 : kRounds * kRoundTokens];  // only the down GEMM has any
 };
 
 DEVICE bool has_token_factors(const GemmParams& params) {

@@ -40,6 +40,15 @@ DEVICE void copy_part_of_word(u32 destination, const void* source, int bytes) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// TMA and wgmma reach memory by a path of their own. These order ordinary writes, those of
+// `cp.async` included, before their reads.
+DEVICE void fence_for_async_reads_of_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+DEVICE void fence_for_async_reads_of_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // An L2 policy. Data that is read once should not push out what will be read again.
 DEVICE u64 cache_policy(bool read_once) {
   u64 first, normal;

@@ -34,8 +34,13 @@ DEVICE float infinity() { return __int_as_float(0x7f800000); }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the value is the same in all lanes.
-DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Lane 0's value, which the compiler then knows to be the same in all lanes.
+template <class T>
+DEVICE T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // True in one lane of a warp that calls it as a whole.
 DEVICE bool elect_one_lane() {

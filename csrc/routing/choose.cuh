@@ -25,7 +25,7 @@ class Chooser {
   DEVICE Chooser(const ChoiceParams& params, int token)
       : params_(params), first_logit_(token * params.logits_stride) {}
 
-  DEVICE Choice choose() {
+  DEVICE Choice choose(bool weighs) {
     compute_keys();
     if (params_.top_groups < params_.groups) drop_weak_groups();
     const int lane = lane_index();
@@ -34,6 +34,7 @@ class Chooser {
       const int best = take_best();
       if (lane == slot) id = best;
     }
+    if (!weighs) return {id};
     const float weight = weight_of(id, lane < params_.top_k);
     return {id, lane < params_.top_k ? weight : 1};
   }
@@ -203,11 +204,12 @@ DEVICE Choice given_choice(const ChoiceParams& params, int slot) {
 
 // The whole warp calls this. Lanes past the token's slots get nothing of use.
 template <int kPerLane>
-DEVICE Choice choose(const ChoiceParams& params, int token) {
+DEVICE Choice choose(const ChoiceParams& params, int token, bool weighs) {
   const int slot = token * params.slots + min(lane_index(), params.slots - 1);
   Choice choice =
-      params.logits ? Chooser<kPerLane>(params, token).choose() : given_choice(params, slot);
-  choice.weight = from_bits(to_bits(choice.weight, params.weights_dtype), params.weights_dtype);
+      params.logits ? Chooser<kPerLane>(params, token).choose(weighs) : given_choice(params, slot);
+  if (weighs)
+    choice.weight = from_bits(to_bits(choice.weight, params.weights_dtype), params.weights_dtype);
   return choice;
 }
 

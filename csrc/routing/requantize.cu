@@ -8,10 +8,11 @@
 extern "C" __global__ void __launch_bounds__(256)
     requantize(const __grid_constant__ ConvertParams params) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   // A warp takes a row's pieces in order, so it overwrites only what it has read.
   const int row = blockIdx.x * (blockDim.x / 32) + warp_index();
-  if (row >= __ldcg(params.row_count)) return;
+  const int rows = __ldcg(params.row_count);  // routing ended before the up GEMM let this start
+  wait_for_previous_kernel();
+  if (row >= rows) return;
   const int pieces = Config::Target::kWholeRows ? 1 : ceil_div(params.columns, kPieceColumns);
   for (int piece = 0; piece < pieces; ++piece) {
     Config::Target::convert<From16Bit<Bf16>>(params, row, piece);

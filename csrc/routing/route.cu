@@ -7,7 +7,8 @@
 // The generated Config names the policies above.
 #include "config.cuh"
 
-// A small batch is sorted by the one block that routes it. Others need the `sort` kernel.
+// A small batch is routed twice: by one block that then sorts it, and by one that works out the
+// weights meanwhile. Others need the `sort` kernel.
 extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
     route(const __grid_constant__ RouteParams params) {
   __shared__ int counts[kMostExperts], own_placements[1024];
@@ -17,25 +18,28 @@ extern "C" __global__ void __launch_bounds__(Config::kMostThreads, 1)
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (blockIdx.x >= sort.blocks) {
-    return convert_rows<Config::Source, Config::Target>(params.convert, sort.blocks);
+  const int choosers = sort.blocks + sort.sorts_in_route;
+  if (blockIdx.x >= choosers) {
+    return convert_rows<Config::Source, Config::Target>(params.convert, choosers);
   }
 
   int* placements = sort.sorts_in_route ? own_placements : sort.placements;
-  const int first = blockIdx.x * sort.block_tokens;
+  const bool weighs = !sort.sorts_in_route || blockIdx.x == 1;
+  const bool places = sort.slot_weights && blockIdx.x < sort.blocks;
+  const int first = sort.sorts_in_route ? 0 : blockIdx.x * sort.block_tokens;
   const int end = min(first + sort.block_tokens, params.choice.tokens);
   for (int token = first + warp; token < end; token += warps) {
-    const Choice choice = choose<Config::kExpertsPerLane>(params.choice, token);
+    const Choice choice = choose<Config::kExpertsPerLane>(params.choice, token, weighs);
     if (lane_index() >= slots) continue;
     const int slot = token * slots + lane_index();
-    copy_for_caller(params.choice, slot, choice);
-    if (!sort.slot_weights) continue;
+    if (weighs) copy_for_caller(params.choice, slot, choice);
+    if (weighs && sort.slot_weights) sort.slot_weights[slot] = choice.weight;
+    if (!places) continue;
     const int expert = local_expert(sort, choice.id);
-    sort.slot_weights[slot] = choice.weight;
     sort.result_of_slot[slot] = expert == kEmptySlot ? kEmptySlot : sort.first_slot + slot;
     placements[slot] = place(counts, expert);
   }
-  if (!sort.slot_weights) return;
+  if (!places) return;
   __syncthreads();
 
   if (sort.sorts_in_route) return assign_rows(params, counts[threadIdx.x], 0, placements, counts);

@@ -8,6 +8,7 @@
 #include "routing/params.cuh"
 
 constexpr int kMostExperts = 1024;
+constexpr int kMostGemmLaunches = 32;
 constexpr int kEmptySlot = -1;
 
 DEVICE int local_expert(const SortParams& params, int id) {
@@ -80,6 +81,8 @@ DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, in
   if (blockIdx.x == 0) {
     write_tiles(params.up, end.up_tiles, own.up_tiles, expert, first_row, rows);
     write_tiles(params.down, end.down_tiles, own.down_tiles, expert, first_row, rows);
+    if (expert < params.local_experts) params.unfinished[expert] = own.up_tiles * params.tile_warps;
+    if (threadIdx.x < kMostGemmLaunches) params.claims[threadIdx.x] = 0;
     if (expert == params.local_experts - 1) {
       params.totals[0] = end.up_tiles;
       params.totals[1] = end.down_tiles;

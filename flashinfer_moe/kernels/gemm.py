@@ -21,6 +21,7 @@ DECODE_SPAN = 64
 
 _SHARED_RESERVED_PER_BLOCK = 1024
 _MOST_STAGES = 16
+_QUEUE_BYTES = 128
 
 
 class Output(Enum):
@@ -58,6 +59,10 @@ class Tile:
     @property
     def rows(self) -> int:
         return 64 * self.boxes * self.warpgroups // self.teams
+
+    @property
+    def team_warps(self) -> int:
+        return 4 * self.warpgroups // self.teams
 
     @property
     def threads(self) -> int:
@@ -139,10 +144,11 @@ class Gemm:
         operands = tile.rows * self.stage_weight_bytes + tile.steps * tile.tokens * 128
         round_tokens = 2048 * tile.warpgroups // (self.features * tile.teams)
         rounds = ceil_div(tile.tokens, round_tokens)
-        writer = 4096 * min(rounds, 2) + 4 * tile.tokens + 4 * rounds * round_tokens
+        slots = 4 if self.activation else rounds * round_tokens
+        writer = 4096 * min(rounds, 2) + 4 * tile.tokens + 4 * slots
         barriers = 16
         stage = operands + self._stage_scale_bytes + barriers
-        return round_up(stages * stage + tile.warpgroups * writer, 1024)
+        return round_up(stages * stage + tile.warpgroups * writer + _QUEUE_BYTES, 1024)
 
     @property
     def _stage_scale_bytes(self) -> int:

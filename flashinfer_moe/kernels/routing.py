@@ -18,6 +18,7 @@ REQUANTIZE_THREADS = 256
 FINALIZE_THREADS = 128
 FINALIZE_WARP_COLUMNS = 256
 MAX_ROUTING_BLOCKS = 128  # each block of the sort reads the counts of all
+MAX_GEMM_LAUNCHES = 32  # the sort clears a counter for each
 _PIECE_COLUMNS = 1024  # what one warp converts at a time
 
 _SOURCES = {

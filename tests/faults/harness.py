@@ -1,15 +1,17 @@
 """What the searches for faults have in common."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
 
 from flashinfer_moe import ops
 from flashinfer_moe.backends import cuda
+from flashinfer_moe.backends.cuda import overlap
 from flashinfer_moe.backends.cuda.device import device_of
 from flashinfer_moe.backends.cuda.plan import GemmPlan
+from flashinfer_moe.backends.cuda.tiles import problem
 from flashinfer_moe.kernels.hardware import HOPPER
 
 THOROUGH = os.environ.get("THOROUGH_TESTS") == "1"
@@ -26,12 +28,25 @@ def card_of(device):
 
 
 def run_with(call, tactics, multiprocessors=None):
-    """With few multiprocessors, a small layer gives each block many tiles, as a real one does."""
+    """With few multiprocessors, a small layer runs as a real one does.
+
+    Each block gets many tiles, the GEMMs overlap, and the results are summed slab by slab.
+    """
     if not call.tokens.data.is_cuda:
         return ops.execute(call)
-    grid = GemmPlan.grid
-    with mock.patch.object(GemmPlan, "grid", lambda plan, own: grid(plan, multiprocessors or own)):
+    with small_card(multiprocessors) if multiprocessors else nullcontext():
         return cuda.run(call, lambda *_: tactics)
+
+
+@contextmanager
+def small_card(multiprocessors):
+    grid = GemmPlan.grid
+    with (
+        mock.patch.object(GemmPlan, "grid", lambda plan, _: grid(plan, multiprocessors)),
+        mock.patch.object(problem, "_WAVE", 0.01),
+        mock.patch.object(overlap, "slab_columns", lambda shape, _: min(shape.hidden, 256)),
+    ):
+        yield
 
 
 class Guards:

@@ -44,7 +44,9 @@ def layers(*names):
     def jobs(card):
         for name in names:
             recipe = RECIPES[name]
-            hidden, intermediate = (round_up(n, recipe.size_step) for n in (328, 136))
+            # Only rows of whole cache lines are discarded by finalize.
+            wanted = 328 if name in MAIN_RECIPES else 320, 136
+            hidden, intermediate = (round_up(n, recipe.size_step) for n in wanted)
             sizes = {"experts": 3, "hidden": hidden, "intermediate": intermediate}
             experts = recipe.experts(bias=torch.float32, **sizes)
             shape = recipe.shape(experts, _SLOTS, card)

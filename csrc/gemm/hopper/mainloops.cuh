@@ -56,6 +56,7 @@ struct Mainloop<Path::kPromoted, Format> {
       ring.wait_until_full();
       const u64 weights = weight_descriptor(tile), tokens = matrix_descriptor(ring.tokens(0));
       Scales<N> scales;
+      scales.read(ring, tile.consumer);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         float partial[N / 2];
@@ -65,7 +66,6 @@ struct Mainloop<Path::kPromoted, Format> {
           wgmma<N>(partial, weights + box * kNextBox + k * kNextMma, tokens + k * kNextMma, k > 0);
         }
         wgmma_commit();
-        if (box == 0) scales.read(ring, tile.consumer);
         wgmma_wait<0>();
         pin(partial);
         if (box == kBoxes - 1) ring.release(ring.stage());
@@ -75,8 +75,9 @@ struct Mainloop<Path::kPromoted, Format> {
     tile.pass_turn();
   }
 
-  // Token scale times weight scale, worked out while the first MMA runs: a sum then costs one
-  // instruction. A warpgroup's boxes lie in one block of weights, or in one for each half.
+  // Token scale times weight scale, worked out while the other warpgroup multiplies: a sum then
+  // costs one instruction. A warpgroup's boxes lie in one block of weights, or in one for each
+  // half.
   template <int N>
   struct Scales {
     static constexpr int kHalves = kGated ? 2 : 1;

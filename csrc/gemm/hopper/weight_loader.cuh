@@ -40,7 +40,9 @@ DEVICE void prefetch_weights(const GemmParams& params) {
 
 DEVICE void load_weights(const GemmParams& params, Ring ring) {
   const int stages = stage_count(params), part = blockIdx.x % kCluster;
-  for (TileSchedule schedule(params); !schedule.done(); schedule.advance()) {
+  Dealer dealer(params, ring.queue());
+  dealer.deal();
+  for (Schedule schedule(ring.queue()); !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     const ScaleBlocks scales(params, work);
     const u64 policy = cache_policy(kStreams && work.tokens.alone());
@@ -59,5 +61,7 @@ DEVICE void load_weights(const GemmParams& params, Ring ring) {
       const int scale_bytes = kCopiesScaleBlocks ? scales.copy(ring, stage, copy_block) : 0;
       ring.full().arrive_expecting(kTileRows * kStageWeightBytes + scale_bytes);
     }
+    dealer.claim();
+    dealer.deal();
   }
 }

@@ -56,7 +56,10 @@ class WeightRows {
 
 DEVICE void load_weights(const GemmParams& params, Ring ring, u32 thread) {
   const int stages = stage_count(params);
-  for (TileSchedule schedule(params); !schedule.done(); schedule.advance()) {
+  const bool deals = warp_index() == kConsumerWarps;
+  Dealer dealer(params, ring.queue());
+  if (deals) dealer.deal();
+  for (Schedule schedule(ring.queue()); !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     const WeightRows rows(params, work, thread);
     const ScaleBlocks scales(params, work);
@@ -74,6 +77,7 @@ DEVICE void load_weights(const GemmParams& params, Ring ring, u32 thread) {
       if (kCopiesScaleBlocks) scales.copy(ring, stage, copy_block);
       ring.full().arrive_after_copies();
     }
+    if (deals) dealer.claim(), dealer.deal();
   }
   wait_for_copies();
 }

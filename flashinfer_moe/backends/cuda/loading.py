@@ -25,9 +25,9 @@ class Step(NamedTuple):
 
 def load_steps(plan: Plan, tokens: int, device: Device) -> dict[str, Step]:
     shape, route = plan.shape, plan.route
-    finalize_warps = tokens * ceil_div(shape.hidden, kernels.FINALIZE_WARP_COLUMNS)
+    finalize_warps = tokens * ceil_div(plan.slab_columns, kernels.FINALIZE_WARP_COLUMNS)
     grids: dict[str, tuple[int, ...]] = {
-        "route": (route.blocks + route.conversion_blocks, route.threads),
+        "route": route.grid,
         "sort": (route.blocks, kernels.SORT_THREADS),
         "gather": (
             plan.up.most_tiles * plan.up.gemm.tile.tokens // fp4.GATHER_ROWS,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from flashinfer_moe.backends.cuda import tiles
+from flashinfer_moe.backends.cuda import overlap, tiles
 from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.backends.cuda.tiles import Tactic
 from flashinfer_moe.jit import JitSpec
@@ -48,6 +48,11 @@ class RoutePlan:
     source: Format = Format.BF16
     conversion: Conversion = Conversion.NONE
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """While one block sorts, another works out the weights."""
+        return self.blocks + self.sorts + self.conversion_blocks, self.threads
+
     def spec(self, arch: str) -> JitSpec:
         return routing.gen_route_module(self.bucket, self.source, self.conversion, arch)
 
@@ -62,17 +67,21 @@ class GemmPlan:
     row_order: RowOrder
     most_tiles: int  # an upper bound on the tiles of tokens, or what a cluster takes at a time
 
+    @property
+    def weight_tiles(self) -> int:
+        return ceil_div(self.output_columns, self.gemm.features)
+
     def grid(self, multiprocessors: int) -> tuple[int, int, int]:
         """Blocks, their threads, and the blocks of a cluster."""
         tile = self.gemm.tile
-        most_work = self.most_tiles * ceil_div(self.output_columns, self.gemm.features)
+        most_work = self.most_tiles * self.weight_tiles
         clusters = min(most_work, tile.resident * multiprocessors // tile.cluster)
         return clusters * tile.cluster, tile.threads, tile.cluster
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A layer is route, [sort,] [gather,] up, [requantize,] down and finalize."""
+    """A layer is route, [sort,] [gather,] up, [requantize,] and down and finalize for each slab."""
 
     shape: LayerShape
     route: RoutePlan
@@ -80,6 +89,8 @@ class Plan:
     requantize: Conversion
     down: GemmPlan
     prefetch_bytes: int  # of the up weights, by each multiprocessor, while tokens are routed
+    overlaps: bool  # the down GEMM waits for an expert's rows, not for the whole up GEMM
+    slab_columns: int  # of the result, which the down GEMM and finalize take at a time
 
     def specs(self) -> dict[str, JitSpec]:
         """In the order of their launches."""
@@ -101,6 +112,9 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
     up, down = tactics or tiles.choose_tactics(shape, tokens)
     output, requantize = _up_output(shape, up)
     route = _plan_layer_route(shape, tokens, up.tile.presorted)
+    overlaps = requantize is Conversion.NONE and overlap.gemms_overlap(
+        shape, tokens, up.tile, converts=route.conversion is not Conversion.NONE
+    )
     return Plan(
         shape,
         route,
@@ -108,6 +122,8 @@ def make_plan(shape: LayerShape, tokens: int, tactics: tuple[Tactic, Tactic] | N
         requantize,
         _plan_gemm(shape, tokens, down, Output[shape.dtype.name], is_up=False),
         _prefetch_bytes(shape, tokens),
+        overlaps,
+        overlap.slab_columns(shape, tokens),
     )
 
 
@@ -132,8 +148,8 @@ def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePl
         plan = replace(plan, blocks=1, block_tokens=tokens, threads=threads, sorts=True)
     if conversion is Conversion.NONE:
         return plan
-    # Small blocks keep more of the conversion's loads in flight.
-    threads = plan.threads if plan.sorts else min(plan.threads, 256)
+    # Half blocks keep more of the conversion's loads in flight, and still route quickly.
+    threads = plan.threads if plan.sorts else min(plan.threads, 512)
     warps = tokens * routing.conversion_warps(conversion, shape.hidden)
     return replace(
         plan,

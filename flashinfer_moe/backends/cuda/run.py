@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -176,14 +177,17 @@ def _pack(
     call: Call, result: Tensor | Unfinalized, batch: _Batch, scratch: int
 ) -> Iterator[tuple[Step, Argument]]:
     tokens, start = call.tokens.count, round_up(scratch, workspace.ALIGNMENT)
+    by_slab = ("down", "finalize")
     for first in range(0, tokens, batch.chunk_tokens):
         count = min(batch.chunk_tokens, tokens - first)
         plan, offsets, steps = batch.programs[count]
         at = workspace.Offsets(*(start + offset for offset in offsets))
         chunk = Chunk(call, result, plan, first, count, at)
-        for name, step in steps.items():
-            if call.finalize or name != "finalize":
-                yield step, pack(name, chunk)
+        yield from (
+            (step, pack(name, chunk)) for name, step in steps.items() if name not in by_slab
+        )
+        for slab, name in itertools.product(range(len(chunk.slabs)), by_slab[: 1 + call.finalize]):
+            yield steps[name], pack(name, replace(chunk, slab=slab))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.kernels.gemm import DECODE_SPAN
-from flashinfer_moe.kernels.routing import MAX_ROUTING_BLOCKS
+from flashinfer_moe.kernels.routing import MAX_GEMM_LAUNCHES, MAX_ROUTING_BLOCKS
 from flashinfer_moe.model import FP8_BLOCK_SIZE, ceil_div, round_up
 
 ALIGNMENT = 256
 LIMIT_VARIABLE = "FLASHINFER_MOE_MAX_WORKSPACE_MB"
 _DEFAULT_LIMIT_MB = 4096
+_CONVERTED_BYTES = 8 << 20
 _MAX_SLOTS = 1 << 22  # keeps every count of tiles and warps within 32 bits
 
 
@@ -21,6 +22,8 @@ class Offsets(NamedTuple):
     """Of each part, in bytes. They depend on no tactic, and grow with the tokens."""
 
     totals: int
+    claims: int
+    unfinished: int
     up_tiles: int
     down_tiles: int
     counts: int
@@ -31,7 +34,8 @@ class Offsets(NamedTuple):
     slot_of_row: int
     token_scales: int
     activation_scales: int
-    # Until the GEMMs write these two, they hold any converted or presorted tokens.
+    converted_tokens: int
+    # Until the GEMMs write these two, they hold presorted tokens, or too many converted ones.
     activations: int
     results: int
     end: int
@@ -57,6 +61,11 @@ def activation_stride(shape: LayerShape) -> int:
     return size if shape.static_activations else max(size, 2 * shape.intermediate)
 
 
+def has_room_to_convert(shape: LayerShape, tokens: int) -> bool:
+    """The converted tokens fit a part of their own, which no GEMM writes."""
+    return tokens * operand_bytes(shape, shape.hidden) <= _CONVERTED_BYTES
+
+
 @functools.lru_cache(maxsize=4096)
 def lay_out(shape: LayerShape, tokens: int) -> Offsets:
     fp8, slots = shape.format.fp8_activations, tokens * shape.slots
@@ -64,12 +73,15 @@ def lay_out(shape: LayerShape, tokens: int) -> Offsets:
     tiles = 8 * (slots // 8 + 2 * shape.experts)
     sizes = [
         12,
+        4 * MAX_GEMM_LAUNCHES,
+        4 * shape.experts,
         tiles,
         tiles,
         4 * min(tokens, MAX_ROUTING_BLOCKS) * shape.experts,
         *[4 * slots] * 5,
         fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
         fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
+        shape.format.quantized * min(tokens * token_bytes, _CONVERTED_BYTES),
         max(slots * activation_stride(shape), tokens * token_bytes),
         slots * max(2 * shape.hidden, token_bytes),
     ]

@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.backends.cuda.plan import Plan
-from flashinfer_moe.backends.cuda.workspace import Offsets, fp4_stride, operand_bytes
+from flashinfer_moe.backends.cuda.workspace import (
+    Offsets,
+    fp4_stride,
+    has_room_to_convert,
+    operand_bytes,
+)
 from flashinfer_moe.kernels.params import Late
 from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.model import Call, Logits, Unfinalized
@@ -75,6 +80,14 @@ class Chunk:
     first: int
     tokens: int
     at: Offsets  # as addresses
+    slab: int = 0  # for the down GEMM and finalize
+
+    @property
+    def slabs(self) -> list[range]:
+        """The result's columns, in the runs that are computed and summed together."""
+        hidden = self.plan.shape.hidden
+        step = self.plan.slab_columns if self.call.finalize else hidden
+        return [range(first, min(first + step, hidden)) for first in range(0, hidden, step)]
 
     @property
     def slots(self) -> int:
@@ -83,11 +96,11 @@ class Chunk:
     def whole(self, role: Role) -> Late | None:
         return None if _by_role(self.call, self.result)[role] is None else Late(role)
 
-    def own_rows(self, role: Role, rows_per_token: int = 1) -> Late | None:
+    def own_rows(self, role: Role, rows_per_token: int = 1, byte: int = 0) -> Late | None:
         tensor = _by_role(self.call, self.result)[role]
         if tensor is None:
             return None
-        return Late(role, self.first * rows_per_token * row_stride(tensor))
+        return Late(role, self.first * rows_per_token * row_stride(tensor) + byte)
 
     @property
     def results(self) -> Late | int | None:
@@ -111,6 +124,8 @@ class Chunk:
             return self.at.results, fp4_stride(self.plan.shape, self.plan.shape.hidden)
         if self.plan.route.conversion is Conversion.NONE:
             return self.own_rows(Role.TOKENS), row_stride(self.call.tokens.data)
-        # Converted ones lie in whichever buffer is not written while they are read.
+        if has_room_to_convert(self.plan.shape, self.tokens):
+            return self.at.converted_tokens, self.token_bytes
+        # The rest lie in whichever buffer is not written while they are read.
         presorted = self.plan.up.gemm.tile.presorted
         return self.at.activations if presorted else self.at.results, self.token_bytes

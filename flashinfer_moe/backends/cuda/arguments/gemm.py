@@ -33,15 +33,16 @@ def up_argument(chunk: Chunk) -> Argument:
         scale_strides = (given_scales.stride(0), given_scales.stride(1))
     per_token = plan.route.conversion is Conversion.TOKEN_FP8
     presorted = plan.up.gemm.tile.presorted
-    scalars = _scalars(experts.w13)
+    input_scale = _per_expert(experts.w13.input_scale)
     if (divisor := chunk.whole(Role.FP4_DIVISOR)) is not None:
-        scalars[-1] = {"values": divisor, "stride": expert_stride(call.fp4_divisor)}
+        input_scale = {"values": divisor, "stride": expert_stride(call.fp4_divisor)}
     return GEMM_PARAMS.pack(
         **_common(chunk, plan.up, "w13", experts.w13, experts.b13),
         tokens=_token_map(chunk, plan.up, at.results, chunk.token_bytes) if presorted else None,
-        scalars=scalars + _activation_scalars(experts),
+        scalars=[*_weight_scalars(experts.w13), input_scale, *_activation_scalars(experts)],
         tiles=at.up_tiles,
         tile_count=at.totals,
+        claims=at.claims,
         input=rows,
         input_scales=at.token_scales if converted else chunk.own_rows(Role.TOKEN_BLOCK_SCALES),
         row_scales=at.token_scales if per_token else chunk.own_rows(Role.TOKEN_SCALES),
@@ -54,22 +55,23 @@ def up_argument(chunk: Chunk) -> Argument:
         input_scale_block_stride=scale_strides[1],
         output_scale_stride=chunk.slots,
         input_bytes=chunk.token_bytes,
-        experts=plan.shape.experts,
+        output_columns=plan.up.output_columns,
         prefetch_bytes=plan.prefetch_bytes,
     )
 
 
 def down_argument(chunk: Chunk) -> Argument:
     experts, plan, at = chunk.call.experts, chunk.plan, chunk.at
-    shape = plan.shape
+    shape, columns = plan.shape, chunk.slabs[chunk.slab]
     row_bytes, stride = operand_bytes(shape, shape.intermediate), activation_stride(shape)
     by_row = plan.requantize is Conversion.BLOCK_FP8  # the up GEMM writes its scales by block
     return GEMM_PARAMS.pack(
         **_common(chunk, plan.down, "w2", experts.w2, experts.b2),
         tokens=_token_map(chunk, plan.down, at.activations, row_bytes, stride),
-        scalars=_scalars(experts.w2),
+        scalars=[*_weight_scalars(experts.w2), _per_expert(experts.w2.input_scale)],
         tiles=at.down_tiles,
         tile_count=at.totals + 4,
+        claims=at.claims + 4 * (1 + chunk.slab),
         input=at.activations,
         input_scales=at.activation_scales,
         row_scales=at.activation_scales if plan.requantize is Conversion.TOKEN_FP8 else None,
@@ -79,6 +81,8 @@ def down_argument(chunk: Chunk) -> Argument:
         input_scale_row_stride=ceil_div(shape.intermediate, FP8_BLOCK_SIZE) if by_row else 1,
         input_scale_block_stride=1 if by_row else chunk.slots,
         input_bytes=row_bytes,
+        first_column=columns.start,
+        output_columns=columns.stop,
     )
 
 
@@ -93,7 +97,8 @@ def _common(chunk: Chunk, plan: GemmPlan, name: str, weight: Weight, bias: Tenso
         "bias": address(bias),
         "token_of_row": chunk.at.token_of_row,
         "slot_of_row": chunk.at.slot_of_row,
-        "output_columns": plan.output_columns,
+        "unfinished": chunk.at.unfinished if chunk.plan.overlaps else None,
+        "experts": chunk.plan.shape.experts,
         "features": plan.features,
         "weight_rows": weight.rows,
         "scale_columns": plan.scale_columns,
@@ -135,10 +140,9 @@ def _per_expert(value: Tensor | float | None, default: float = 1.0, column: int 
     return {"values": value.data_ptr() + 4 * offset, "stride": expert_stride(value)}
 
 
-def _scalars(weight: Weight) -> list[Fields]:
-    """The first of `enum Scalar`, which are all that the down GEMM uses."""
-    gate, up = (_per_expert(weight.scale, column=half) for half in (0, 1))
-    return [gate, up, _per_expert(weight.input_scale)]
+def _weight_scalars(weight: Weight) -> list[Fields]:
+    """The first of `enum Scalar`. The input's scale follows."""
+    return [_per_expert(weight.scale, column=half) for half in (0, 1)]
 
 
 def _activation_scalars(experts: ExpertSet) -> list[Fields]:

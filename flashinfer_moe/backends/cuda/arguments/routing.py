@@ -87,15 +87,17 @@ def requantize_argument(chunk: Chunk) -> Argument:
 
 def finalize_argument(chunk: Chunk) -> Argument:
     assert isinstance(chunk.result, Tensor)
+    columns = chunk.slabs[chunk.slab]
     return FINALIZE_PARAMS.pack(
-        rows=chunk.results,
+        rows=chunk.at.results + 2 * columns.start,
         result_of_slot=chunk.result_of_slot,
         slot_weights=None if chunk.call.scales_on_input else chunk.at.slot_weights,
-        out=chunk.own_rows(Role.OUT),
+        out=chunk.own_rows(Role.OUT, byte=2 * columns.start),
         out_stride=row_stride(chunk.result),
         tokens=chunk.tokens,
         slots=chunk.plan.shape.slots,
-        chunks=chunk.plan.shape.hidden // 8,
+        chunks=len(columns) // 8,
+        row_chunks=chunk.plan.shape.hidden // 8,
     )
 
 
@@ -142,6 +144,9 @@ def _sort(chunk: Chunk) -> Fields:
         "up": _tiling(plan.up, at.up_tiles),
         "down": _tiling(plan.down, at.down_tiles),
         "totals": at.totals,
+        "claims": at.claims,
+        "unfinished": at.unfinished,
+        "tile_warps": plan.up.weight_tiles * plan.up.gemm.tile.team_warps,
         "first_slot": 0 if chunk.call.finalize else chunk.first * plan.shape.slots,
         "first_expert": experts.first_expert,
         "local_experts": plan.shape.experts,

@@ -22,15 +22,14 @@ def all_defaults(problem: Problem) -> Iterator[Tile]:
 
 
 def _narrow(format: Format, is_up: bool, tokens: int) -> tuple[Tile, ...]:
-    """The defaults while memory is the limit: a tile of few rows, then any of many."""
+    """The defaults while memory is the limit: a small block, then any large one."""
     if format in DECODED:
         # Decoding needs 16 warps. They form two blocks while that leaves each enough stages.
         steps = _decode_steps(format, tokens)
-        return (
-            Tile(tokens, 2, resident=2, steps=steps)
-            if tokens <= 16
-            else Tile(tokens, 4, steps=steps),
-        )
+        if tokens > 16:
+            return (Tile(tokens, 4, steps=steps),)
+        shared = Tile(tokens, 2, resident=2, steps=steps)
+        return (shared,) if is_up or tokens > 8 else (shared, replace(shared, resident=1))
     if tokens == NARROW[-1] and format is not Format.FP8_BLOCK:
         return (Tile(96, 2),)  # the room to spare is for a popular expert
     if tokens == NARROW[-1]:
@@ -48,6 +47,8 @@ def _wide(format: Format, is_up: bool, presorted: bool = False) -> tuple[Tile, .
     tokens = 160 if format is not Format.FP8_BLOCK else 96 if is_up else 112
     single = Tile(tokens, 2, 2, presorted=presorted)
     pair = replace(single, cluster=2)
+    if format is Format.FP8_BLOCK and not is_up:
+        return (single,)  # scaling limits it, not L2
     # Scales for blocks or for rows, and the gather, each take registers that 192 tokens need.
     if format in (Format.FP8_BLOCK, Format.FP8_CHANNEL) or (is_up and not presorted):
         return single, pair
@@ -61,12 +62,14 @@ def _decode_steps(format: Format, tokens: int) -> int:
 
 
 def default(problem: Problem) -> Tile:
-    width = next((n for n in NARROW if n >= problem.busy), None)
+    width = problem.narrow_width
     if width is None and problem.waves(_wide(problem.format, problem.is_up)[0]) >= 0.7:
         return _wide_default(problem)
     small, *large = _narrow(problem.format, problem.is_up, width or NARROW[-1])
     if not large:
         return small
+    if problem.format in DECODED:  # or two late blocks may share a multiprocessor while others idle
+        return large[0] if problem.waves(small) <= 1 else small
     if problem.is_up:  # many rows save the requantize kernel, if there are enough such tiles
         return large[0] if problem.waves(large[0]) >= 3.5 else small
     # Short rows make a small tile's overhead count. Block scales slow a lone large tile down.
@@ -78,9 +81,9 @@ def _wide_default(problem: Problem) -> Tile:
     presorts = problem.is_up and problem.rows >= _PRESORT_ROWS and problem.mean >= 192
     single, *pairs = _wide(problem.format, problem.is_up, presorts)
     tiles = math.ceil((problem.mean + math.sqrt(problem.mean)) / single.tokens)
-    # A pair would cut an odd number of tiles into one more, which gathering makes dear.
+    # Gathering blocks do better to claim their own tiles, unless a pair takes a whole expert.
     gathers = problem.is_up and not presorts
-    if not pairs or tiles == 1 or (gathers and tiles % 2):
+    if not pairs or tiles == 1 or (gathers and tiles != 2):
         return single
     if tiles <= 2 or len(pairs) == 1:
         return pairs[0]
@@ -97,9 +100,8 @@ def candidates(problem: Problem) -> Iterator[Tile]:
         yield from _wide(format, is_up)
     if is_up and problem.busy > NARROW[-1]:
         yield from _wide(format, is_up, presorted=True)
-    if problem.busy > NARROW[-1]:
+    if (width := problem.narrow_width) is None:
         return
-    width = next(n for n in NARROW if n >= problem.busy)
     steps = _decode_steps(format, width) if format in DECODED else 1
     if format not in DECODED or width <= 16:
         yield Tile(width, 1, 2, resident=2, steps=steps)

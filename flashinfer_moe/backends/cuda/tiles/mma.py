@@ -12,7 +12,7 @@ _ROOMY_BYTES = 128 << 10  # of shared memory: data-centre cards have more, RTX c
 
 
 def default(problem: Problem) -> Tile:
-    width = next((n for n in NARROW if n >= problem.busy), None)
+    width = problem.narrow_width
     wide, *wider = _wide(problem)
     if width is not None or problem.waves(wide) < 0.7:
         return _narrow(problem, width or NARROW[-1])
@@ -20,7 +20,7 @@ def default(problem: Problem) -> Tile:
 
 
 def candidates(problem: Problem) -> Iterator[Tile]:
-    width = next((n for n in NARROW if n >= problem.busy), NARROW[-1])
+    width = problem.narrow_width or NARROW[-1]
     yield default(problem)
     if problem.busy <= 256:
         yield _narrow(problem, width)

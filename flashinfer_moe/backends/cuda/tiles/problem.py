@@ -36,6 +36,11 @@ class Problem:
     def format(self) -> Format:
         return self.shape.format
 
+    @property
+    def narrow_width(self) -> int | None:
+        """The narrowest tile that holds a popular expert, if any does."""
+        return next((width for width in NARROW if width >= self.busy), None)
+
     def waves(self, tile: Tile) -> float:
         token_tiles = self.experts * max(self.mean / tile.tokens, tile.cluster)
         return token_tiles * ceil_div(self.rows, tile.rows) / _WAVE
