@@ -35,11 +35,22 @@ DEVICE void send_to_block(u32 rank, uint2* target, uint2 value, const MemoryBarr
       : "memory");
 }
 
-// Waits for the barrier's first phase. A plain wait would acquire only this block's own stores.
-DEVICE void receive_from_blocks(const MemoryBarrier& barrier) {
+// The same for 16 bytes, where the receiver has not announced them: it also arrives.
+DEVICE void post_to_block(u32 rank, void* target, uint4 value, const MemoryBarrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%5], 16;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(rank, shared_address(target))),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(rank, barrier.address()))
+      : "memory");
+}
+
+// A plain wait would acquire only this block's own stores.
+DEVICE void receive_from_blocks(const MemoryBarrier& barrier, u32 parity = 0) {
   asm volatile(
       "{ .reg .pred done;"
-      "retry: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], 0;"
-      "@!done bra retry; }" ::"r"(barrier.address())
+      "retry: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1;"
+      "@!done bra retry; }" ::"r"(barrier.address()),
+      "r"(parity)
       : "memory");
 }

@@ -41,7 +41,7 @@ DEVICE void prefetch_weights(const GemmParams& params) {
 DEVICE void load_weights(const GemmParams& params, Ring ring) {
   const int stages = stage_count(params), part = blockIdx.x % kCluster;
   Dealer dealer(params, ring.queue());
-  dealer.deal();
+  dealer.deal_first();
   for (Schedule schedule(ring.queue()); !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     const ScaleBlocks scales(params, work);
@@ -61,7 +61,6 @@ DEVICE void load_weights(const GemmParams& params, Ring ring) {
       const int scale_bytes = kCopiesScaleBlocks ? scales.copy(ring, stage, copy_block) : 0;
       ring.full().arrive_expecting(kTileRows * kStageWeightBytes + scale_bytes);
     }
-    dealer.claim();
-    dealer.deal();
+    dealer.deal_next();
   }
 }

@@ -58,7 +58,7 @@ DEVICE void load_weights(const GemmParams& params, Ring ring, u32 thread) {
   const int stages = stage_count(params);
   const bool deals = warp_index() == kConsumerWarps;
   Dealer dealer(params, ring.queue());
-  if (deals) dealer.deal();
+  if (deals) dealer.deal_first();
   for (Schedule schedule(ring.queue()); !schedule.done(); schedule.advance()) {
     const Work work = schedule.work();
     const WeightRows rows(params, work, thread);
@@ -77,7 +77,7 @@ DEVICE void load_weights(const GemmParams& params, Ring ring, u32 thread) {
       if (kCopiesScaleBlocks) scales.copy(ring, stage, copy_block);
       ring.full().arrive_after_copies();
     }
-    if (deals) dealer.claim(), dealer.deal();
+    if (deals) dealer.deal_next();
   }
   wait_for_copies();
 }
