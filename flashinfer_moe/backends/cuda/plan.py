@@ -163,8 +163,10 @@ def _plan_layer_route(shape: LayerShape, tokens: int, presorts: bool) -> RoutePl
 def _prefetch_bytes(shape: LayerShape, tokens: int) -> int:
     """What memory delivers while so many tokens are routed, as long as L2 can keep it."""
     guessable = 2 * tokens * shape.slots >= shape.all_experts
-    if not guessable or shape.decoded:  # decoding is limited by arithmetic
+    if not guessable:
         return 0
+    if shape.decoded:  # arithmetic limits the rest, so only the first stage is worth it
+        return 32 << 10
     kibibytes = min(48 + tokens // 2, 256) if tokens <= 1024 else 96  # tokens need L2 as well
     return kibibytes << 10
 

@@ -10,12 +10,16 @@ from flashinfer_moe.model import Format
 
 # From here on, copying each token to its rows costs less than gathering it for every tile.
 _PRESORT_ROWS = 4096
+# The widest tile that leaves 16 decoding warps enough registers.
+_WIDEST_DECODING = Tile(80, 4, steps=2)
 
 
 def all_defaults(problem: Problem) -> Iterator[Tile]:
     format, is_up = problem.format, problem.is_up
     for width in NARROW:
         yield from _narrow(format, is_up, width)
+    if format in DECODED:
+        yield _WIDEST_DECODING
     yield from _wide(format, is_up)
     if is_up:
         yield from _wide(format, is_up, presorted=True)
@@ -63,6 +67,8 @@ def _decode_steps(format: Format, tokens: int) -> int:
 
 def default(problem: Problem) -> Tile:
     width = problem.narrow_width
+    if width is None and problem.format in DECODED and problem.mean <= 72:
+        return _WIDEST_DECODING
     if width is None and problem.waves(_wide(problem.format, problem.is_up)[0]) >= 0.7:
         return _wide_default(problem)
     small, *large = _narrow(problem.format, problem.is_up, width or NARROW[-1])
@@ -96,6 +102,8 @@ def candidates(problem: Problem) -> Iterator[Tile]:
     yield default(problem)
     if 32 < problem.busy <= 256:
         yield from _narrow(format, is_up, NARROW[-1])
+    if 64 < problem.busy <= 256 and format in DECODED:
+        yield _WIDEST_DECODING
     if problem.busy > 32:
         yield from _wide(format, is_up)
     if is_up and problem.busy > NARROW[-1]:
