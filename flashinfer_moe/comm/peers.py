@@ -12,6 +12,7 @@ import os
 import socket
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -112,8 +113,10 @@ class Peers:
                 outcome = Unreachable(f"CUDA IPC failed on rank {rank} with {error}")
             outcomes = all_gather(outcome)
             if failures := [str(each) for each in outcomes if isinstance(each, Unreachable)]:
-                self.close()
-                _free_closed_mailboxes(all_gather)
+                try:
+                    self.close()
+                finally:  # the other ranks wait there, even if this one's GPU has failed
+                    _free_closed_mailboxes(all_gather)
                 raise Unreachable(failures[0])
             return outcomes
 
@@ -168,5 +171,6 @@ def _free_closed_mailboxes(all_gather: AllGather) -> None:
     for mailbox, (device, users) in _kept.copy().items():
         # A rank in another thread may take it first.
         if users <= closed and _kept.pop(mailbox, None) is not None:
-            with driver.current(driver.primary_context(device.index)):
+            # A failed GPU is reported by the next step, which every rank takes together.
+            with suppress(CudaError), driver.current(driver.primary_context(device.index)):
                 check(driver.api().cuMemFree(mailbox))

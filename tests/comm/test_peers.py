@@ -112,3 +112,18 @@ def test_a_failed_connection_leaves_no_memory(cuda):
     with pytest.raises(peers.Unreachable, match="PEER_ACCESS_UNSUPPORTED"):
         connect([new_process() for _ in range(3)])
     assert cuda.importers == {}
+
+
+def test_a_rank_whose_gpu_has_failed_keeps_no_other_waiting(cuda):
+    *healthy, failed = hosts = [new_process() for _ in range(3)]
+    cuda.refusals.release()
+    failed.Peers.close = lambda _: driver.check((cuda.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,))
+    meeting, device = Meeting(len(hosts)), torch.device("cpu")
+    stations = [host.Station.here(device)._replace(gpu="a", multiprocessors=132) for host in hosts]
+
+    def error_of(rank):
+        with pytest.raises((peers.Unreachable, peers.CudaError)) as caught:
+            hosts[rank].Peers(rank, stations, device, 1024, meeting.allgather)
+        return caught.type
+
+    assert meeting.run(error_of) == [*(peers.Unreachable for _ in healthy), peers.CudaError]
