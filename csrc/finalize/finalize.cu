@@ -6,7 +6,7 @@
 #include "config.cuh"
 
 struct FinalizeParams {
-  const uint4* rows;  // [tokens * slots, row_chunks]
+  const uint4* rows;  // [tokens * slots, row_chunks], aligned to 128 bytes
   const int* result_of_slot;
   const float* slot_weights;  // null means ones
   u8* out;

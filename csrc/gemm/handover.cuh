@@ -9,6 +9,11 @@
 #include "ptx/counter.cuh"
 #include "ptx/launch.cuh"
 
+// Without dependent launch, the up GEMM has always ended.
+DEVICE bool goes_by_expert(const GemmParams& params) {
+  return kHasHopperInstructions && params.unfinished;
+}
+
 // A warp of the up GEMM. Handing over makes it wait for its stores, so it lets tiles pile up, one
 // in each lane, until the down GEMM is about to start.
 class Giver {
@@ -17,12 +22,12 @@ class Giver {
 
   DEVICE void stored(const Work& work, u32 step) {
     if (lane_index() == step % 32) expert_ = work.tokens.expert();
-    if (work.late || step % 32 == 31) hand_over();
+    if (work.late || step % 32 >= 32 - kTeams) hand_over();
   }
 
   DEVICE void hand_over() {
     __syncwarp();
-    if (params_.unfinished && expert_ >= 0) count_down(params_.unfinished + expert_);
+    if (goes_by_expert(params_) && expert_ >= 0) count_down(params_.unfinished + expert_);
     expert_ = -1;
   }
 
@@ -35,12 +40,12 @@ class Giver {
 class Receiver {
  public:
   DEVICE Receiver(const GemmParams& params) : params_(params) {
-    if (!kIsUp && !params.unfinished) wait_for_previous_kernel();
+    if (!kIsUp && !goes_by_expert(params)) wait_for_previous_kernel();
   }
 
   // The lanes look at 32 experts at once, so that few tiles wait for a load.
   DEVICE void wait_for(int expert) {
-    while (params_.unfinished && (expert < first_ready_ || expert >= end_of_ready_)) {
+    while (goes_by_expert(params_) && (expert < first_ready_ || expert >= end_of_ready_)) {
       const int own = min(expert + lane_index(), params_.experts - 1);
       const u32 unfinished = __ballot_sync(kAllLanes, read_count(params_.unfinished + own));
       first_ready_ = expert;

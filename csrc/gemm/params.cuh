@@ -53,9 +53,9 @@ struct GemmParams {
 
   u32 input_stride, output_stride;  // bytes
   u32 input_scale_row_stride, input_scale_block_stride, output_scale_stride;
-  int input_bytes;     // of one row
-  int first_column;    // of the slab that this launch computes
-  int output_columns;  // the slab's end: at most `features`, plus padding that has to be zero
+  int input_bytes;   // of one row
+  int first_column;  // of the slab that this launch computes
+  int end_column;    // the slab's end: at most `features`, plus padding that has to be zero
   int features, weight_rows;
   int scale_columns;  // block scales in one row of weights
   // Gated: feature 8a + b of half h is stored in row a * group_step + b * row_step + h * half_step.

@@ -2,8 +2,8 @@
 //
 //   barrier  waited on by           arrivals
 //   full     the consuming team     each thread that starts TMA copies, and each that copies itself
-//   empty    the loaders            each thread of the consuming team, in every block of the
-//   cluster turn     a team, before a tile  the other team, once it has issued its last MMA
+//   empty    the loaders            each thread of the consuming team, in all the cluster's blocks
+//   turn     a team, before a tile  the other team, once it has issued its last MMA
 #pragma once
 
 #include "gemm/schedule.cuh"

@@ -75,7 +75,7 @@ class Dealer {
  private:
   static DEVICE u32 clusters() { return gridDim.x / kCluster; }
   DEVICE u32 weight_tiles() const {
-    return ceil_div(params_.output_columns - params_.first_column, kTileFeatures);
+    return ceil_div(params_.end_column - params_.first_column, kTileFeatures);
   }
   DEVICE u32 total() const { return token_tiles_ * weight_tiles(); }
 

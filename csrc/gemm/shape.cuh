@@ -63,7 +63,7 @@ static_assert(kTileTokens % 8 == 0 && (!kBlockScaled || kCopiesScaleBlocks));
 struct alignas(16) Work {
   TokenTile tokens;
   int first_feature;  // negative once the work has run out
-  int late;           // among the last that its block may get
+  int late;           // one of the last, so the up GEMM hands it over at once
 };
 
 using Accumulators = float[kBoxes][kTileTokens / 2];

@@ -176,7 +176,7 @@ class Writer {
   DEVICE void store(const Carried& carried, int round) const {
     const int place = consumer_.warpgroup() % kTeamWarpgroups / kCrewWarpgroups;
     const int column = work_.first_feature + place * kCrewFeatures + thread() % kRowChunks * 8;
-    const int tokens = column < params_.output_columns ? work_.tokens.rows() : 0;
+    const int tokens = column < params_.end_column ? work_.tokens.rows() : 0;
 #pragma unroll
     for (int half = 0; half < 2 && carries(round, half); ++half) {
       Output::store(params_, carried.chunks[half], carried.rows[half], column,

@@ -1,4 +1,4 @@
-// Counters in global memory, by which blocks tell each other that their writes are done.
+// Counters in global memory, by which blocks share out work and say that it is done.
 #pragma once
 
 #include "ptx/types.cuh"

@@ -1,7 +1,7 @@
 // Programmatic dependent launch: a kernel may start while the one before it still runs.
 //
-// What the previous kernel wrote must be read after the wait, and never through `__restrict__` or
-// `__ldg`: the compiler moves such loads above it.
+// What the previous kernel wrote must be read after the wait, unless a counter hands it over. Never
+// read it through `__restrict__` or `__ldg`: the compiler moves such loads above the wait.
 #pragma once
 
 #include "ptx/types.cuh"

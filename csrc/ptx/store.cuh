@@ -1,4 +1,4 @@
-// Stores to global memory under a predicate, where the compiler would branch.
+// Stores to global memory under a predicate, where the compiler would branch, and discards.
 #pragma once
 
 #include "ptx/types.cuh"

@@ -41,11 +41,11 @@ struct SortParams {
   int* token_of_row;
   int* slot_of_row;
   Tiling up, down;
-  int* totals;      // up tiles, down tiles, rows
-  int* claims;      // kMostGemmLaunches counters to clear
-  int* unfinished;  // by expert: how often the up GEMM's warps have yet to hand a tile over
-  int tile_warps;   // how often they do for one tile of tokens
-  int first_slot;   // of this chunk of the batch
+  int* totals;         // up tiles, down tiles, rows
+  int* claims;         // kMostGemmLaunches counters to clear
+  int* unfinished;     // by expert: how often the up GEMM's warps have yet to hand a tile over
+  int tile_handovers;  // how often they do for one tile of tokens
+  int first_slot;      // of this chunk of the batch
   int first_expert, local_experts, expert_map_size;
   int blocks, block_tokens, sorts_in_route;
 };

@@ -81,7 +81,8 @@ DEVICE void assign_rows(const RouteParams& route, int rows, int earlier_rows, in
   if (blockIdx.x == 0) {
     write_tiles(params.up, end.up_tiles, own.up_tiles, expert, first_row, rows);
     write_tiles(params.down, end.down_tiles, own.down_tiles, expert, first_row, rows);
-    if (expert < params.local_experts) params.unfinished[expert] = own.up_tiles * params.tile_warps;
+    if (expert < params.local_experts)
+      params.unfinished[expert] = own.up_tiles * params.tile_handovers;
     if (threadIdx.x < kMostGemmLaunches) params.claims[threadIdx.x] = 0;
     if (expert == params.local_experts - 1) {
       params.totals[0] = end.up_tiles;

@@ -26,7 +26,8 @@ template <class Operand, int kEnd, int kFirst, class Sums>
 DEVICE void multiply_stage(const TileContext& tile, Sums& sums) {
   // Operands that are widened first take too many registers for a barrier to be enough.
   constexpr bool kRolled = kCrowded && Format::kBits == 8 && !kHasFp8Mma;
-#pragma unroll(kRolled ? 1 : 4)
+  constexpr bool kHalfRolled = kCrowded && ACTS_AS == 800;  // on the A100, so do the others
+#pragma unroll(kRolled ? 1 : kHalfRolled ? 2 : 4)
   for (int slice = 0; slice < 4; ++slice) {
     u32 a[kBoxes][4];
     WeightOperands(tile.consumer).load(tile.ring, slice, a);

@@ -62,14 +62,14 @@ class GemmPlan:
     gemm: Gemm
     tactic: Tactic
     features: int
-    output_columns: int
+    end_column: int
     scale_columns: int
     row_order: RowOrder
     most_tiles: int  # an upper bound on the tiles of tokens, or what a cluster takes at a time
 
     @property
     def weight_tiles(self) -> int:
-        return ceil_div(self.output_columns, self.gemm.features)
+        return ceil_div(self.end_column, self.gemm.features)
 
     def grid(self, multiprocessors: int) -> tuple[int, int, int]:
         """Blocks, their threads, and the blocks of a cluster."""

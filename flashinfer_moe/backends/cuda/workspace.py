@@ -35,7 +35,7 @@ class Offsets(NamedTuple):
     token_scales: int
     activation_scales: int
     converted_tokens: int
-    # Until the GEMMs write these two, they hold presorted tokens, or too many converted ones.
+    # Until the GEMMs write these two, they hold tokens: presorted, or too large for the above.
     activations: int
     results: int
     end: int

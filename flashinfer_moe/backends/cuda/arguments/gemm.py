@@ -55,7 +55,7 @@ def up_argument(chunk: Chunk) -> Argument:
         input_scale_block_stride=scale_strides[1],
         output_scale_stride=chunk.slots,
         input_bytes=chunk.token_bytes,
-        output_columns=plan.up.output_columns,
+        end_column=plan.up.end_column,
         prefetch_bytes=plan.prefetch_bytes,
     )
 
@@ -82,7 +82,7 @@ def down_argument(chunk: Chunk) -> Argument:
         input_scale_block_stride=1 if by_row else chunk.slots,
         input_bytes=row_bytes,
         first_column=columns.start,
-        output_columns=columns.stop,
+        end_column=columns.stop,
     )
 
 

@@ -146,7 +146,7 @@ def _sort(chunk: Chunk) -> Fields:
         "totals": at.totals,
         "claims": at.claims,
         "unfinished": at.unfinished,
-        "tile_warps": plan.up.weight_tiles * plan.up.gemm.tile.team_warps,
+        "tile_handovers": plan.up.weight_tiles * plan.up.gemm.tile.team_warps,
         "first_slot": 0 if chunk.call.finalize else chunk.first * plan.shape.slots,
         "first_expert": experts.first_expert,
         "local_experts": plan.shape.experts,
