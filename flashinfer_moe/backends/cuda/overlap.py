@@ -1,4 +1,4 @@
-"""How the kernels after the up GEMM interleave. docs/performance.md has the reasons."""
+"""How the kernels after the up GEMM interleave. docs/architecture.md has the picture."""
 
 from flashinfer_moe.backends.cuda.shape import LayerShape
 from flashinfer_moe.backends.cuda.tiles.problem import problems

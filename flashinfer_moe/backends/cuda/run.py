@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -177,17 +176,18 @@ def _pack(
     call: Call, result: Tensor | Unfinalized, batch: _Batch, scratch: int
 ) -> Iterator[tuple[Step, Argument]]:
     tokens, start = call.tokens.count, round_up(scratch, workspace.ALIGNMENT)
-    by_slab = ("down", "finalize")
     for first in range(0, tokens, batch.chunk_tokens):
         count = min(batch.chunk_tokens, tokens - first)
         plan, offsets, steps = batch.programs[count]
         at = workspace.Offsets(*(start + offset for offset in offsets))
         chunk = Chunk(call, result, plan, first, count, at)
-        yield from (
-            (step, pack(name, chunk)) for name, step in steps.items() if name not in by_slab
-        )
-        for slab, name in itertools.product(range(len(chunk.slabs)), by_slab[: 1 + call.finalize]):
-            yield steps[name], pack(name, replace(chunk, slab=slab))
+        for name, step in steps.items():
+            if name not in ("down", "finalize"):
+                yield step, pack(name, chunk)
+        for part in (replace(chunk, slab=slab) for slab in range(len(chunk.slabs))):
+            yield steps["down"], pack("down", part)
+            if call.finalize:
+                yield steps["finalize"], pack("finalize", part)
 
 
 @functools.lru_cache(maxsize=8192)
