@@ -174,8 +174,8 @@ def _build(kind: Any, value: Any) -> Any:
     if options := typing.get_args(kind):  # X | None
         return None if value is None else _build(options[0], value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = typing.get_type_hints(kind)
-        return kind(**{name: _build(field, value[name]) for name, field in fields.items()})
+        hints, names = typing.get_type_hints(kind), (f.name for f in dataclasses.fields(kind))
+        return kind(**{name: _build(hints[name], value[name]) for name in names})
     if kind in (int, bool) and (type(value) is not kind or not 0 <= value <= MOST):
         raise ValueError(value)
     return kind(value)
