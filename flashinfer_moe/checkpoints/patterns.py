@@ -14,6 +14,10 @@ DECODER_PREFIX = r"(?:(?:model|backbone|language_model)\.)*"
 _PREFIX = re.compile(rf"^{DECODER_PREFIX}(?=layers\.)")
 _REGEX = "re:"
 _REGEX_SECONDS = 5.0  # for one expression, over all the names of a layer
+_MAX_UNROLLED = 100_000  # characters that an expression's repeats may add
+
+_GROUP_REPEAT = re.compile(r"\)(?:\+|\{(\d+))")
+_COUNTED_REPEAT = re.compile(r"\{(\d+)")
 
 
 class Patterns:
@@ -44,15 +48,32 @@ def _glob(entry: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate(f"*.{entry.removesuffix('.*')}.*"))
 
 
+def _check_unrolled_size(expression: str) -> None:
+    """`regex` compiles a copy of what is repeated for each repeat that must match.
+
+    The bound takes every repeated group to be nested in the others, so it needs no parser.
+    """
+    if not expression.isprintable():  # a line of comment could hide a repeat
+        raise ValueError("it must be one line of printable characters")
+    compact = expression.replace(" ", "")
+    copies = max([1, *map(int, _COUNTED_REPEAT.findall(compact))])
+    for least in _GROUP_REPEAT.findall(compact):
+        copies = min(copies * (int(least or 1) + 1), _MAX_UNROLLED)
+    if len(compact) * (copies - 1) > _MAX_UNROLLED:
+        raise ValueError(f"its repeats could unroll to over {_MAX_UNROLLED:,} characters")
+
+
 class _Regex:
-    """One that backtracks without end is an error, and not a load that hangs."""
+    """One that would take all time or memory is an error, and not a load that hangs."""
 
     def __init__(self, entry: str) -> None:
         import regex  # unlike `re`, it can be given a time limit
 
         self._entry, self._seconds_left = entry, _REGEX_SECONDS
+        expression = entry.removeprefix(_REGEX)
         try:
-            self._pattern = regex.compile(entry.removeprefix(_REGEX))
+            _check_unrolled_size(expression)
+            self._pattern = regex.compile(expression)
         except (regex.error, ValueError, RecursionError) as error:
             raise self._error(error) from None
 
@@ -62,6 +83,8 @@ class _Regex:
             return bool(self._pattern.match(module, timeout=max(self._seconds_left, 0)))
         except TimeoutError:
             raise self._error(f"it takes over {_REGEX_SECONDS:g} s to match") from None
+        except MemoryError:  # `regex` caps its own stack
+            raise self._error("it runs out of memory while it matches") from None
         finally:
             self._seconds_left -= time.thread_time() - began
 

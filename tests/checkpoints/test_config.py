@@ -105,11 +105,39 @@ def test_a_bad_key_is_named(describe, changes, message):
         describe(QWEN | changes)
 
 
-@pytest.mark.parametrize("pattern", ["(.{1,9}){1,40}[!?]", "a{99999999999}", "(" * 2000], ids=len)
-def test_a_pattern_that_runs_away_is_refused(describe, monkeypatch, pattern):
-    monkeypatch.setattr("flashinfer_moe.checkpoints.patterns._REGEX_SECONDS", 0.05)
-    with pytest.raises(CheckpointError, match="bad pattern"):
+@pytest.mark.parametrize(
+    ("pattern", "seconds", "problem"),
+    [
+        ("(.{1,9}){1,40}[!?]", 0.05, "over 0.05 s"),
+        ("(?R)", 60, "out of memory"),
+        ("(" * 2000, 5, "recursion"),
+        ("a{200000}", 5, "unroll"),
+        ("(a{999}){999}", 5, "unroll"),
+        ("(?x)(a{9 9 9}) {9 9 9}", 5, "unroll"),
+        ("(?x)(a{999})#\n{999}", 5, "one line"),
+        ("(" * 18 + "a" + ")+" * 18, 5, "unroll"),
+        ("(" * 18 + "a" + "){1,2}" * 18, 5, "unroll"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_pattern_that_runs_away_is_refused(describe, monkeypatch, pattern, seconds, problem):
+    monkeypatch.setattr("flashinfer_moe.checkpoints.patterns._REGEX_SECONDS", seconds)
+    with pytest.raises(CheckpointError, match=f"bad pattern.*{problem}"):
         describe(QWEN | {"quantization_config": compressed(FP4, ignore=[f"re:{pattern}"])})
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(\w+\.)+(\d{1,3}\.)+mlp\.(?!gate$)",
+        r".{0,9999}experts\.\d{1,3}",
+        "|".join(rf".*layers\.\d{{1,2}}\.mlp\.experts\.{e}\.\w+" for e in range(128)),
+    ],
+    ids=len,
+)
+def test_a_pattern_may_be_long_and_have_repeats(describe, pattern):
+    config = compressed(FP4, ignore=[f"re:{pattern}"])
+    assert describe(QWEN | {"quantization_config": config}).quantization is None
 
 
 @pytest.mark.parametrize("text", ["", '{"hidden_size": 20', "[]", "[" * 10**5], ids=len)
