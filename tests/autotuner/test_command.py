@@ -9,6 +9,7 @@ from flashinfer_moe.benchmarking import Workload
 from flashinfer_moe.cli import main, output
 from tests.autotuner.pretend_gpu import WIDE
 from tests.checkpoints.tiny_models import save_tiny_model
+from tests.support.json_keys import promised_keys
 
 
 @pytest.fixture
@@ -33,5 +34,6 @@ def test_it_tunes_both_kinds_of_expert_once(gpu, tuner, tmp_path, capsys, monkey
     assert "Tuned 6 of 6" in first.out
     assert ("Tuning 6/6" in first.err, len(gpu.builds)) == (True, 1)
     second = json.loads(tune("--max-tokens", "2", "--json").out)
+    assert set(second) == promised_keys("tune")
     assert (second["tuned"], tuner.stats.timed) == (0, 0)
     assert list(second["layers"].values()) == [{"1": 1.0, "2": 1.25}] * 2

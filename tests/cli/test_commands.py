@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from flashinfer_moe import ops
+from flashinfer_moe.benchmarking import Cell, Rates, Workload
+from flashinfer_moe.benchmarking.timing import Result
 from tests.checkpoints.tiny_models import save_tiny_model
+from tests.support.json_keys import keys_of, promised_keys
 
 MODEL = ("--arch", "9.0a", "--model", "granite-3.1-1b-a400m")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
@@ -63,6 +66,37 @@ def test_reports_need_no_compiler_and_write_nothing(cli, cache, monkeypatch):
     assert "torch" in report["packages"]
     assert "not-for-a-bug-report" not in cli("collect-env").out
     assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "includes"),
+    [
+        ("show-config", (), ()),
+        ("collect-env", (), ("show-config",)),
+        ("list-modules", MODEL, ()),
+        ("module-status", MODEL, ()),
+        ("prebuild", (*MODEL, "--only", "finalize*"), ()),
+        ("clear-cache", (), ()),
+    ],
+)
+def test_json_has_the_promised_keys(cli, cache, command, options, includes):
+    report = json.loads(cli(command, *options, "--json").out)
+    assert keys_of(report, skip=("packages", "variables")) == promised_keys(command, *includes)
+
+
+def test_bench_has_the_promised_keys(cli, tmp_path, monkeypatch):
+    def race(forwards, workload, tokens, rates, skew):
+        return Cell(tokens, 1.0, dict.fromkeys(forwards, Result(2.0, 3.0, 0.001)))
+
+    save_tiny_model("granite", tmp_path)
+    random = Workload.random
+    monkeypatch.setattr(Workload, "random", lambda model, device: random(model, "cpu"))
+    monkeypatch.setattr(Rates, "measure", lambda: Rates(1.0, 1.0, 1.0))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr("flashinfer_moe.cli.bench.race", race)
+    report = json.loads(cli("bench", "--model", tmp_path, "--json").out)
+    assert keys_of(report) == promised_keys("bench")
 
 
 @pytest.mark.parametrize(

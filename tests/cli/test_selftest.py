@@ -11,6 +11,7 @@ from flashinfer_moe.backends.cuda.plan import make_plan
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.cli import selftest
 from flashinfer_moe.jit import JitError
+from tests.support.json_keys import keys_of, promised_keys
 
 
 @pytest.fixture
@@ -56,6 +57,11 @@ def test_a_kernel_wheel_holds_all_that_it_launches(pretend_card, monkeypatch):
     launched = {spec.name for plan in plans for spec in plan.specs().values()}
     assert "gather_sm120a_to_nvfp4" in launched
     assert launched <= {spec.name for spec in select_specs(["12.0"], flashinfer_layouts=True)}
+
+
+def test_json_has_the_promised_keys(cli, pretend_card):
+    keys = keys_of(json.loads(cli("selftest", "--json").out), skip=("packages", "variables"))
+    assert keys == promised_keys("show-config", "collect-env", "selftest")
 
 
 def test_a_failed_build_does_not_cost_the_report(cli, pretend_card, monkeypatch):
