@@ -155,9 +155,9 @@ class Projection:
         scales = self._scalars(name)
         if not name.endswith(_DIVISOR):
             return scales
-        if not scales.reciprocal().isfinite().all():
+        if not (factors := scales.reciprocal()).isfinite().all():
             raise self.block.error(name, f"holds {scales.min():g}, which is too small to divide by")
-        return scales.reciprocal()
+        return factors
 
     @cached_property
     def _input_scales(self) -> Tensor:
