@@ -1,7 +1,6 @@
-"""The examples of the README and of the docs run, and their links lead somewhere."""
+"""The Python examples of the README and the docs run, and their links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,13 +9,7 @@ import flashinfer_moe as fm
 from tests.checkpoints.tiny_models import save_tiny_model
 from tests.support.layers import random_experts, random_inputs
 from tests.support.oracle import check_routed_moe
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+from tests.support.pages import PAGES, ROOT, code_blocks
 
 
 def run(example, **names):
@@ -39,26 +32,26 @@ def check_result(names, top_k):
 
 
 def test_the_readme(device):
-    [example] = examples("README.md")
+    [example] = code_blocks("README.md")
     check_result(run(example.replace("torch.cuda.is_available()", str(device == "cuda"))), 4)
 
 
 def test_the_native_api(layer):
-    first_call, _, _, support = examples("docs/api.md")  # the others are signatures
+    first_call, _, _, support = code_blocks("docs/api.md")  # the others are signatures
     check_result(run(first_call, **layer), 8)
     assert "720" in run(support, **layer)["reason"]
 
 
 @pytest.mark.parametrize(("page", "index"), [("api", 1), ("api", 2), ("formats", 0)])
 def test_signatures_are_the_real_ones(page, index):
-    shown = " ".join(examples(f"docs/{page}.md")[index].split())
+    shown = " ".join(code_blocks(f"docs/{page}.md")[index].split())
     shown = shown.removeprefix("fm.").replace("( ", "(").replace(", )", ")").replace('"', "'")
     assert shown in (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 
 def test_checkpoints(device, tmp_path):
     save_tiny_model("granite", tmp_path)
-    [example] = examples("docs/checkpoints.md")
+    [example] = code_blocks("docs/checkpoints.md")
     hidden = fm.MoELayer.from_pretrained(tmp_path).hidden_size
     source = f"{str(tmp_path)!r}, dtype=torch.bfloat16"
     example = re.sub(r'"ibm-granite/.*", layer=5', source, example)
@@ -67,7 +60,7 @@ def test_checkpoints(device, tmp_path):
 
 
 def test_the_all_reduce(layer):
-    [example] = examples("docs/comm.md")
+    [example] = code_blocks("docs/comm.md")
     x, routing = layer["x"], fm.Routing(2)
     others = {"residual": torch.zeros_like(x), "gamma": torch.ones_like(x[0]), "routing": routing}
     names = run(example, world_size=1, rank=0, hidden=x.shape[1], **layer, **others)
@@ -77,7 +70,7 @@ def test_the_all_reduce(layer):
 
 def test_transformers(device, tmp_path):
     save_tiny_model("qwen3", tmp_path)
-    [example] = examples("docs/frameworks.md")
+    [example] = code_blocks("docs/frameworks.md")
     example = example.replace("Qwen/Qwen3-30B-A3B", str(tmp_path))
     model = run(example.replace(".cuda()", f".to({device!r})"))["model"]
     assert model.model.layers[-1].mlp.experts.flashinfer_moe_format == "nvfp4"
@@ -86,13 +79,13 @@ def test_transformers(device, tmp_path):
 
 
 def test_flashinfers_imports():
-    assert run(*examples("docs/flashinfer.md"))["B12xMoEWrapper"] is fm.B12xMoEWrapper
+    assert run(*code_blocks("docs/flashinfer.md"))["B12xMoEWrapper"] is fm.B12xMoEWrapper
 
 
 def test_tuning_your_own_operation(monkeypatch):
     monkeypatch.setattr("flashinfer_moe.autotuner.tuner._process_tuner", None)
     x = torch.randn(64, 8)
-    torch.testing.assert_close(run(examples("docs/tuning.md")[1], x=x)["y"], x.sum(1))
+    torch.testing.assert_close(run(code_blocks("docs/tuning.md")[1], x=x)["y"], x.sum(1))
 
 
 def anchors(page):

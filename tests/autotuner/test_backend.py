@@ -1,8 +1,6 @@
 """Tuning a MoE layer: the search on a pretend GPU, and then on a real one."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.model import Call, Choices, Logits, Tokens
 from tests.autotuner.pretend_gpu import DEFAULT, NARROW, WIDE
 from tests.support.layers import random_choices, random_experts, random_inputs
+from tests.support.pages import code_blocks
 
 ROUTING = fm.Routing(2)
 UNTUNED = (DEFAULT, DEFAULT)
@@ -73,10 +72,9 @@ def test_both_gemms_are_tuned_after_one_build(tactics_at, gpu, tuner):
 
 
 def test_the_manuals_first_example(tactics_at, tuner, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "MAX_TOKENS", 4)
-    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    example = code_blocks("docs/tuning.md")[0]
     exec(example, {"fm": fm, "model": tactics_at, "example_batch": 2})
     tuner.clear_cache()
     assert tuner.load_configs("tuning.json")

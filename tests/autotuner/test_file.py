@@ -2,14 +2,13 @@ import json
 import multiprocessing
 import os
 import re
-from pathlib import Path
 
 import pytest
 
 from flashinfer_moe.autotuner import TuningFileError, autotune, file
 from flashinfer_moe.autotuner.file import Key
+from tests.support.pages import code_blocks
 
-ROOT = Path(__file__).parents[2]
 # As the first release wrote it. Every later one must read this.
 VERSION_1 = """{"format": "flashinfer-moe-tuning", "version": 1, "entries": [
 {"card": "NVIDIA H200", "source": "", "op": "scale", "problem": {"runners": ["Scale"], \
@@ -65,7 +64,7 @@ def test_a_damaged_file_is_named_and_left_alone(path, text, tuner):
 
 
 def test_the_manuals_file_is_read(path):
-    [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
+    [text] = code_blocks("docs/tuning.md", "json")
     path.write_text(text)
     assert [(key.op, key.bucket) for key in file.read(path)] == [("moe", (64,))]
 

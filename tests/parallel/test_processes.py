@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,7 @@ import flashinfer_moe as fm
 from tests.checkpoints.quantized_models import save_gpt_oss_mxfp4, save_scheme
 from tests.checkpoints.tiny_models import save_tiny_model
 from tests.parallel import ranks
-
-ROOT = Path(__file__).parents[2]
+from tests.support.pages import ROOT, code_blocks
 
 
 @pytest.mark.parametrize("processes", [2, 4])
@@ -34,8 +32,7 @@ def test_two_processes_share_a_card(tmp_path):
 
 def test_the_example_in_the_docs(device, tmp_path):
     """NCCL allows one process for each card."""
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example[1])
+    (tmp_path / "example.py").write_text(code_blocks("docs/parallel.md")[0])
     save_tiny_model("qwen3", tmp_path)
     processes, environment = 1, os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -1,9 +1,10 @@
 """The keys that docs/cli.md promises for `--json`, and those that a command printed."""
 
 import re
-from pathlib import Path
 
-_MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+from tests.support.pages import ROOT
+
+_MANUAL = ROOT / "docs" / "cli.md"
 
 
 def promised_keys(*commands):
