@@ -27,9 +27,9 @@ GPU_COMMANDS = [line for line in COMMANDS if line.split()[0] in WITH_GPU]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Large enough for layer 5, and for FP8 blocks on two ranks."""
+    """Large enough for layer 5, for FP8 blocks on two ranks, and for roundings to average out."""
     folder = tmp_path_factory.mktemp("model")
-    sizes = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 256}
+    sizes = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 256}
     save_tiny_model("granite", folder, sizes)
     return str(folder)
 
