@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -130,6 +131,8 @@ class Experts(ExpertSet):
 
     def rearrange(self, w13: Layout, w2: Layout) -> Experts:
         """The same values with the weights in these layouts. The biases follow their rows."""
+        checks.check_type("w13", w13, Layout)
+        checks.check_type("w2", w2, Layout)
         b13, b2 = self._biases(w13, w2)
         return replace(self, w13=self.w13.rearrange(w13), w2=self.w2.rearrange(w2), b13=b13, b2=b2)
 
@@ -162,10 +165,12 @@ class Experts(ExpertSet):
             raise ValueError(
                 f"input_scales was given for {format}; only fp8_tensor and fp8_channel take them"
             )
+        checks.check_type("input_scales", scales, Iterable)
         tensors = [torch.as_tensor(s, dtype=torch.float32, device=self.device) for s in scales]
         if len(tensors) != 2 or not all(((t > 0) & t.isfinite()).all() for t in tensors):
             raise ValueError(f"input_scales is {scales}; expected two positive, finite scales")
-        return tensors[0], tensors[1]
+        # Copies, or loading a state dict would write to the caller's, which may be one tensor.
+        return tensors[0].detach().clone(), tensors[1].detach().clone()
 
 
 def _as_weight(name: str, weight: Tensor | Weight) -> Weight:

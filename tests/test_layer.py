@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors import torch as safetensors
 from torch import nn
 
 import flashinfer_moe as fm
 from tests.support.compare import assert_close_per_token, assert_same_bits
-from tests.support.layers import random_experts
+from tests.support.layers import in_layout, random_experts
 
 HIDDEN = 256
 
@@ -80,6 +81,40 @@ def test_a_router_for_other_experts_is_refused(logits, first):
         fm.MoELayer(nn.Linear(HIDDEN, logits), experts, fm.Routing(2))
 
 
+def experts_with(count=8, **changes):
+    return replace(random_experts(experts=count), **changes)
+
+
+MISFITS = [
+    ("experts", lambda: random_experts().shard(0, 2), "holds 4 from id 0 on; expected all 8"),
+    ("experts", lambda: experts_with(expert_map=torch.zeros(8).int()), "has an expert_map"),
+    ("shared_expert", random_experts, "shared_expert holds 8 experts"),
+    ("shared_expert", lambda: experts_with(1, first_expert=8), "has a first_expert"),
+    ("shared_expert", lambda: None, "no shared_expert to weight"),
+    ("shared_gate", lambda: nn.Linear(HIDDEN, 2), "maps 256 features to 2; expected 256 to 1"),
+    ("router", lambda: nn.Linear(HIDDEN, 9), r"routing.bias has shape \[8\]; expected \[9\]"),
+    ("routing", lambda: fm.Routing(2, shared_experts=1), "expected all 9"),
+    ("routing", lambda: fm.Routing(9), "top_k is 9; expected at most the 8 experts"),
+    ("routing", lambda: fm.Routing(3, groups=4), "top_k is 3; expected at most the 2 experts"),
+    ("to_latent", lambda: nn.Linear(HIDDEN, 64), "to 64; expected 256 to 256"),
+]
+
+
+@pytest.mark.parametrize(("name", "make", "message"), MISFITS)
+def test_a_part_that_does_not_fit_is_not_assigned(name, make, message):
+    layer = random_layer()
+    before = getattr(layer, name)
+    with pytest.raises(ValueError, match=message):
+        setattr(layer, name, make())
+    assert getattr(layer, name) is before
+
+
+def test_latent_projections_must_lead_back():
+    latent = nn.Linear(64, HIDDEN), nn.Linear(HIDDEN, 32)
+    with pytest.raises(ValueError, match="from_latent maps 256 features to 32; expected 256 to 64"):
+        fm.MoELayer(nn.Linear(64, 8), random_experts(), fm.Routing(2), latent=latent)
+
+
 def test_to_moves_every_tensor():
     state = nn.Sequential(random_layer("nvfp4")).to("meta").state_dict()
     assert {"0.experts.w13.block_scale", "0.shared_expert.w2.data", "0.routing.bias"} <= set(state)
@@ -101,8 +136,10 @@ def test_the_state_dict_and_a_copy_hold_the_whole_layer():
     target.load_state_dict(source.state_dict())
     assert_same_bits(target(x), source(x))
     assert_same_bits(copy.deepcopy(source)(x), source(x))
+    saved = source.state_dict()
+    del saved["experts.w13.block_scale"]
     with pytest.raises(RuntimeError, match=r"Missing key.*experts\.w13\.block_scale"):
-        target.load_state_dict(random_layer().state_dict())
+        target.load_state_dict(saved)
 
 
 def test_loading_ignores_gradients_on_either_side():
@@ -120,6 +157,36 @@ def test_loading_refuses_what_it_would_get_wrong():
         layer.load_state_dict(random_layer("mxint4").state_dict())
     with pytest.raises(NotImplementedError, match="assign"):
         layer.load_state_dict(layer.state_dict(), assign=True)
+
+
+@pytest.mark.parametrize("name", ["experts", "shared_expert"])
+@pytest.mark.parametrize(
+    ("format", "layout"),
+    [("nvfp4", fm.Layout()), ("bf16", fm.Layout("up_gate")), ("fp8_tensor", fm.Layout(shuffle=32))],
+)
+def test_loading_tells_layouts_of_one_shape_apart(format, layout, name):
+    repacked, source, target = (random_layer(format) for _ in range(3))
+    for layer in (source, target):
+        setattr(layer, name, in_layout(getattr(layer, name), layout))
+    for layer, other in ((repacked, source), (source, repacked)):
+        before = copy.deepcopy(layer.state_dict())
+        with pytest.raises(RuntimeError, match=rf"\t{name}\.w13 has layout \(gate_order="):
+            layer.load_state_dict(other.state_dict())
+        for key, tensor in layer.state_dict().items():
+            assert_same_bits(tensor, before[key])
+
+    target.load_state_dict(safetensors.load(safetensors.save(source.state_dict())))
+    x = tokens(4)
+    assert_same_bits(target(x), source(x))
+    assert target.load_state_dict({}, strict=False).missing_keys
+
+
+def test_static_scales_load_apart_even_if_one_tensor_gave_both():
+    source, target, one = random_layer(), random_layer(), torch.tensor(1.0)
+    source.experts = source.experts.quantize("fp8_tensor", input_scales=(0.5, 0.25))
+    target.experts = target.experts.quantize("fp8_tensor", input_scales=(one, one))
+    target.load_state_dict(source.state_dict())
+    assert (target.experts.w13.input_scale, target.experts.w2.input_scale, one) == (0.5, 0.25, 1)
 
 
 def test_warmup_prepares_quantised_experts_for_the_dtype_of_the_plain_ones(monkeypatch):

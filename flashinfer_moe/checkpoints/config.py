@@ -17,6 +17,7 @@ from flashinfer_moe.model import (
     Scoring,
     checks,
 )
+from flashinfer_moe.model.routing import check_choosable
 
 _T = TypeVar("_T")
 
@@ -158,7 +159,7 @@ def _routing(config: _Config, experts: int) -> Routing:
     if experts % groups:
         raise ValueError(f"n_group is {groups}, which does not divide the {experts} experts")
     scoring = config.choice(_SCORINGS, "scoring_func", default="softmax")
-    return Routing(
+    routing = Routing(
         top_k,
         scoring,
         renormalize=config.flag("norm_topk_prob", default=True),
@@ -167,6 +168,8 @@ def _routing(config: _Config, experts: int) -> Routing:
         scale=config.number("routed_scaling_factor", default=1.0),
         select_on="score" if scoring is Scoring.SIGMOID else None,
     )
+    check_choosable(routing, experts)
+    return routing
 
 
 def _activation(config: _Config, family: str) -> Activation:

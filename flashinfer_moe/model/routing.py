@@ -27,7 +27,7 @@ class Scoring(checks.StringEnum):
 class Routing:
     """A router's rule. The default takes the top k logits, then their softmax.
 
-    Ties go to the lower index, and NaN ranks lowest.
+    Ties go to the lower index, and a key that is NaN ranks lowest.
 
     Args:
         top_k: experts that each token chooses.
@@ -103,6 +103,22 @@ class Routing:
         return self.top_k + self.shared_experts
 
 
+def check_choosable(routing: Routing, experts: int) -> None:
+    """Whether the rule can make its choice among that many routed experts."""
+    size = experts // routing.groups
+    if routing.groups > 1 and (experts % routing.groups or size < 2):
+        raise ValueError(
+            f"groups is {routing.groups}; expected a number that splits {experts} experts "
+            "into equal groups of at least 2"
+        )
+    if routing.top_k > routing.top_groups * size:
+        among = f" of top_groups = {routing.top_groups} groups" if routing.groups > 1 else ""
+        raise ValueError(
+            f"top_k is {routing.top_k}; "
+            f"expected at most the {routing.top_groups * size} experts{among}"
+        )
+
+
 @dataclass(eq=False)
 class Logits:
     """A choice still to be made. The first T rows of `ids_out` receive the chosen ids."""
@@ -124,8 +140,7 @@ class Logits:
             raise ValueError(f"logits has strides {logits.stride()}; expected dense rows")
         if routing.bias is not None:
             checks.check_dense("bias", routing.bias, checks.FLOATS, (experts,), logits.device)
-        if routing.groups > 1:
-            self._check_groups(experts)
+        check_choosable(routing, experts)
         if ids_out is not None:
             checks.check_tensor("ids_out", ids_out, (torch.int16,), logits.device)
             checks.check_contiguous("ids_out", ids_out)
@@ -140,20 +155,6 @@ class Logits:
     @property
     def weight_dtype(self) -> torch.dtype:
         return self.routing.weight_dtype
-
-    def _check_groups(self, experts: int) -> None:
-        routing = self.routing
-        size = experts // routing.groups
-        if experts % routing.groups or size < 2:
-            raise ValueError(
-                f"groups is {routing.groups}; expected a number that splits {experts} experts "
-                "into equal groups of at least 2"
-            )
-        if routing.top_k > routing.top_groups * size:
-            raise ValueError(
-                f"top_k is {routing.top_k}; expected at most the {routing.top_groups * size} "
-                f"experts of top_groups = {routing.top_groups} groups"
-            )
 
 
 @dataclass(eq=False)

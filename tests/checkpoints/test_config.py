@@ -90,6 +90,7 @@ def test_a_family_fills_in_what_its_config_leaves_out(describe):
         ({"norm_topk_prob": "false"}, "norm_topk_prob must be true or false"),
         ({"hidden_act": "mish"}, "hidden_act must be one of silu.*got 'mish'"),
         ({"n_group": 3}, "n_group is 3"),
+        ({"n_group": 32, "topk_group": 1}, "top_k is 8; expected at most the 4 experts"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method .*got 'gptq'"),
         ({"quantization_config": compressed(FP4 | {"num_bits": 2})}, r"got \('float', 2, 16\)"),
         ({"quantization_config": "fp8"}, "quantization_config must be a JSON object"),

@@ -48,3 +48,21 @@ def test_version_1_loads_and_gives_its_results(format):
 
 def test_torch_records_the_version():
     assert new_layer("bf16").state_dict()._metadata[""]["version"] == 1
+
+
+def test_version_1_spells_a_layout_as_it_always_did():
+    layer, layout = new_layer("nvfp4"), fm.Layout("up_gate", 32, swizzled_scales=True)
+    layer.experts = layer.experts.rearrange(layout, fm.Layout())
+    saved = layer.state_dict()
+    assert {key: bytes(saved[key]) for key in saved if key.endswith(".layout")} == {
+        "experts.w13.layout": b"(gate_order=up_gate, shuffle=32, swizzled_scales=True)",
+        "experts.w2.layout": b"(gate_order=gate_up)",
+    }
+
+
+def test_a_later_version_is_refused():
+    layer = new_layer("bf16")
+    saved = layer.state_dict()
+    saved._metadata[""]["version"] = 2
+    with pytest.raises(RuntimeError, match="its version is 2; expected 1"):
+        layer.load_state_dict(saved)

@@ -1,10 +1,10 @@
-"""A whole MoE block as a torch module: router, routed experts and shared expert."""
+"""`MoELayer`."""
 
 from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,9 @@ from torch import distributed as dist
 from flashinfer_moe import ops
 from flashinfer_moe.checkpoints import Checkpoint, LayerReader
 from flashinfer_moe.experts import Experts
+from flashinfer_moe.layer import state
+from flashinfer_moe.layer.parts import Parts
 from flashinfer_moe.model import Routing, checks, plain_format
-from flashinfer_moe.model.flat import named_tensors
 from flashinfer_moe.model.shard import Shard
 from flashinfer_moe.parallel import Mode, Parallel
 
@@ -38,6 +39,8 @@ class MoELayer(nn.Module):
         group: the ranks that share the layer; by default, all.
     """
 
+    _version = state.VERSION
+
     def __init__(
         self,
         router: nn.Linear,
@@ -51,29 +54,24 @@ class MoELayer(nn.Module):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
-        checks.check_type("router", router, nn.Linear)
-        checks.check_type("experts", experts, Experts)
-        checks.check_type("routing", routing, Routing)
-        _check_width("experts", experts, latent[0].out_features if latent else router.in_features)
-        if shared_expert is not None:
-            checks.check_type("shared_expert", shared_expert, Experts)
-            if (count := shared_expert.num_experts) != 1:
-                raise ValueError(f"shared_expert holds {count} experts; expected 1")
-            _check_width("shared_expert", shared_expert, router.in_features)
-        elif shared_gate is not None:
-            raise ValueError("shared_gate was given, but there is no shared_expert to weight")
+        to_latent, from_latent = latent or (None, None)
+        place = Parallel.of(parallel, group)
+        parts = Parts(router, experts, routing, shared_expert, shared_gate, to_latent, from_latent)
+        parts.check(place)
         self.router = router
         self.experts = experts
         self.routing = routing
         self.shared_expert = shared_expert
         self.shared_gate = shared_gate
-        self.to_latent = latent[0] if latent else None
-        self.from_latent = latent[1] if latent else None
-        self._parallel = Parallel.of(parallel, group)
-        if self._parallel is None:
-            _check_whole(experts, self._all_experts)
-        else:
-            _check_shard(experts, self._parallel, self._all_experts)
+        self.to_latent = to_latent
+        self.from_latent = from_latent
+        self._parallel = place
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_parallel" in vars(self)
+        if is_built and name in Parts._fields:
+            self._parts._replace(**{name: value}).check(self._parallel)
+        super().__setattr__(name, value)
 
     @classmethod
     def from_pretrained(
@@ -181,6 +179,10 @@ class MoELayer(nn.Module):
         )
 
     @property
+    def _parts(self) -> Parts:
+        return Parts(*(getattr(self, name) for name in Parts._fields))
+
+    @property
     def _all_experts(self) -> int:
         """Those of every rank, with any that are fused in as shared ones."""
         return self.router.out_features + self.routing.shared_experts
@@ -222,7 +224,7 @@ class MoELayer(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for key, tensor in self._held_tensors(prefix):
+        for key, tensor in state.entries(self._parts, prefix):
             destination[key] = tensor if keep_vars else tensor.detach()
 
     def _load_from_state_dict(
@@ -237,50 +239,9 @@ class MoELayer(nn.Module):
     ) -> None:
         if local_metadata.get("assign_to_params_buffers"):
             raise NotImplementedError("assign is not implemented; experts are loaded in place")
-        for key, tensor in self._held_tensors(prefix):
-            saved = state_dict.pop(key, None)
-            if saved is None:
-                missing_keys.append(key)
-            elif saved.shape != tensor.shape:
-                error_msgs.append(str(checks.shape_error(key, saved, list(tensor.shape))))
-            elif saved.dtype != tensor.dtype and {saved.dtype, tensor.dtype} - {*checks.FLOATS}:
-                # Converting codes or scale bytes would turn them into other values.
-                error_msgs.append(f"{key} has dtype {saved.dtype}; expected {tensor.dtype}")
-            else:
-                tensor.detach().copy_(saved.detach())
+        missing_keys += state.load(self._parts, prefix, state_dict, local_metadata.get("version"))
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-    def _held_tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        for name in ("experts", "shared_expert", "routing"):
-            yield from named_tensors(prefix + name, getattr(self, name))
-
-
-def _check_width(name: str, experts: Experts, width: int) -> None:
-    if experts.hidden_size != width:
-        raise ValueError(
-            f"{name} has hidden size {experts.hidden_size}; expected {width}, like its input"
-        )
-
-
-def _check_whole(experts: Experts, all_experts: int) -> None:
-    """Tokens that chose an absent expert would silently lose its part of their result."""
-    if experts.num_experts != all_experts or experts.first_expert:
-        raise ValueError(
-            f"experts holds {experts.num_experts} from id {experts.first_expert} on; expected all "
-            f"{all_experts} of the router and the routing, unless parallel is given"
-        )
-
-
-def _check_shard(experts: Experts, parallel: Parallel, all_experts: int) -> None:
-    expected = parallel.routed_shard.experts(all_experts)
-    held = range(experts.first_expert, experts.first_expert + experts.num_experts)
-    if held != expected or experts.expert_map is not None:
-        ids = f"ids {held[0]} to {held[-1]}" if experts.expert_map is None else "an expert_map"
-        raise ValueError(
-            f"experts has {ids}; with parallel={parallel.mode}, rank {parallel.rank} of "
-            f"{parallel.ranks} holds ids {expected[0]} to {expected[-1]}, as from Experts.shard"
         )
 
 
