@@ -2,7 +2,7 @@
 
 from flashinfer_moe.backends.cuda import LayerShape, refusal
 from flashinfer_moe.jit import parse_arch
-from flashinfer_moe.model import MAX_EXPERTS, MAX_SLOTS, ActivationKind, Format, checks
+from flashinfer_moe.model import MAX_EXPERTS, MAX_SLOTS, Activation, ActivationKind, Format, checks
 
 
 def why_unsupported(
@@ -13,7 +13,7 @@ def why_unsupported(
     num_experts: int,
     top_k: int,
     format: Format | str = "bf16",
-    activation: ActivationKind | str = "swiglu",
+    activation: Activation | ActivationKind | str = "swiglu",
 ) -> str | None:
     """Why such a layer cannot run on that architecture, or None if it can.
 
@@ -24,9 +24,10 @@ def why_unsupported(
         num_experts: those of the whole layer, with any that are fused in as shared ones.
         top_k: the experts that a token visits, with those shared ones.
         format: of the weights, which lie as `Experts` takes them by default or repacks them.
-        activation: its name. Its parameters and biases make no difference.
+        activation: as for `Experts`. Its parameters, and biases, make no difference.
     """
     target = parse_arch(arch)
+    activation = activation.kind if isinstance(activation, Activation) else activation
     try:
         checks.check_range("hidden_size", hidden_size, 1)
         checks.check_range("intermediate_size", intermediate_size, 1)

@@ -13,7 +13,9 @@ def parse_arch(arch: str | tuple[int, int]) -> str:
 
     From Hopper on, the default is the `a` target: only it has the fast instructions.
     """
-    match = _ARCH.fullmatch(arch if isinstance(arch, str) else "{}.{}".format(*arch))
+    if not isinstance(arch, (str, tuple, list)):
+        raise TypeError(f'arch must be a string such as "9.0a" or a pair of numbers, got {arch!r}')
+    match = _ARCH.fullmatch(arch if isinstance(arch, str) else ".".join(map(str, arch)))
     if not match or int(match["major"]) < _FIRST_MAJOR_WITH_SUFFIX[match["suffix"]]:
         raise ValueError(f"arch must be written like 8.0, 9.0a, 12.0f or sm_90a, got {arch!r}")
     default_suffix = "a" if int(match["major"]) >= _FIRST_MAJOR_WITH_SUFFIX["a"] else ""

@@ -13,7 +13,15 @@ LAYER = {
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"arch": (9, 0)}, {"arch": "8.0"}, {"arch": (13, 0)}, {"format": "fp8_block"}]
+    "change",
+    [
+        {},
+        {"arch": (9, 0)},
+        {"arch": "8.0"},
+        {"arch": (13, 0)},
+        {"format": "fp8_block"},
+        {"activation": fm.Activation("swiglu", limit=7)},
+    ],
 )
 def test_a_layer_that_runs_has_no_reason(change):
     assert fm.why_unsupported(**LAYER | change) is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -66,8 +67,9 @@ class DynamicTensorSpec:
         return shapes[index][dim]
 
     def buckets_for(self, size: int) -> list[int]:
+        """As plain integers, since a tuning file cannot hold NumPy's."""
         buckets = self.gen_tuning_buckets
-        return sorted(buckets(size) if callable(buckets) else buckets)
+        return sorted(map(operator.index, buckets(size) if callable(buckets) else buckets))
 
 
 @dataclass(frozen=True)

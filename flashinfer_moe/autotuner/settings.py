@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -51,7 +52,7 @@ class Settings:
 
     def bucket_of(self, spec: DynamicTensorSpec, size: int) -> int:
         if not (self.buckets or self.round_up):
-            return spec.map_to_tuning_buckets(size)
+            return operator.index(spec.map_to_tuning_buckets(size))
         buckets = self.buckets or spec.buckets_for(size)
         if self.round_up:
             return buckets[min(bisect.bisect_left(buckets, size), len(buckets) - 1)]
@@ -59,6 +60,7 @@ class Settings:
 
 
 def _sorted_buckets(tuning_buckets: Iterable[int]) -> tuple[int, ...]:
+    checks.check_type("tuning_buckets", tuning_buckets, Iterable)
     buckets = set(tuning_buckets)
     if not buckets:
         raise ValueError("tuning_buckets is empty; expected at least one size, or None")

@@ -143,12 +143,12 @@ class AutoTuner:
         """Merges all choices into a file, which keeps those of other processes and cards."""
         with self.lock:
             measured = {k: v for k, v in self.profiling_cache.items() if k in self._measured}
-            file.merge(Path(path), self.profiling_cache, measured)
+            file.merge(Path(path).expanduser(), self.profiling_cache, measured)
 
     def load_configs(self, path: str | os.PathLike[str]) -> bool:
         """Adds a file's choices, which yield to those measured here. False if there is no file."""
         try:
-            entries = file.read(Path(path))
+            entries = file.read(Path(path).expanduser())
         except FileNotFoundError:
             return False
         with self.lock:

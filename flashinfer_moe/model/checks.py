@@ -45,7 +45,7 @@ def check_type(name: str, value: object, expected: type) -> None:
 
 
 def check_range(name: str, value: int, low: int, high: int | None = None) -> None:
-    if not isinstance(value, (int, torch.SymInt)):
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if value < low or (high is not None and value > high):
         accepted = f"at least {low}" if high is None else f"{low} to {high}"
@@ -54,7 +54,11 @@ def check_range(name: str, value: int, low: int, high: int | None = None) -> Non
 
 def as_float(name: str, value: float) -> float:
     """A number that reaches a kernel by value."""
-    if not -_LARGEST_FP32 <= value <= _LARGEST_FP32:
+    try:
+        fits = -_LARGEST_FP32 <= value <= _LARGEST_FP32
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected a number") from None
+    if not fits:
         raise ValueError(f"{name} is {value}; expected a number that FP32 holds")
     return float(value)
 

@@ -99,6 +99,7 @@ class Weight:
 
     def rearrange(self, layout: Layout) -> Weight:
         """The same values in another layout. Only the tensors that differ are copied."""
+        checks.check_type("layout", layout, Layout)
         if layout == self.layout:
             return self
         self._check_layout(layout)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -153,6 +154,22 @@ def test_a_file_gives_back_the_runners_own_tactics(clock, tuner, tmp_path, monke
     with autotune():
         assert tactic_for(runner, 8) is runner.tactics[1]
     assert AutoTuner.get().stats.timed == 0
+
+
+def test_numpy_buckets_reach_a_file_in_the_home_folder(clock, tuner, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = TuningConfig([DynamicTensorSpec(0, 0, np.array([1, 64]), np.int64)])
+    with autotune(cache="~/tuning.json"):
+        tuner.choose_one("op", [Runner(clock)], config, [torch.ones(8, 4)])
+    entries = json.loads((tmp_path / "tuning.json").read_text())["entries"]
+    assert [entry["bucket"] for entry in entries] == [[1], [8], [64]]
+    assert tuner.load_configs("~/tuning.json")
+
+
+@pytest.mark.parametrize("buckets", [8, [True, 8], [1.5]])
+def test_buckets_are_integers_in_a_collection(buckets):
+    with pytest.raises(TypeError, match="tuning_buckets"), autotune(tuning_buckets=buckets):
+        pass
 
 
 def test_a_process_starts_without_the_file_that_it_was_told_of(tmp_path, monkeypatch):

@@ -17,11 +17,16 @@ def test_spellings(expected, spellings):
 
 
 @pytest.mark.parametrize(
-    "arch", ["", "9", "hopper", "8.0a", "9.0f", "9.0+PTX", "8.0 9.0", "9.\u0660"]
+    "arch", ["", "9", "hopper", "8.0a", "9.0f", "9.0+PTX", "8.0 9.0", "9.\u0660", (9,)]
 )
 def test_bad_spelling_is_refused(arch):
     with pytest.raises(ValueError, match="arch must be written like"):
         parse_arch(arch)
+
+
+def test_a_bare_number_is_refused():
+    with pytest.raises(TypeError, match="arch must be a string"):
+        parse_arch(90)
 
 
 def test_our_variable_comes_before_flashinfers(monkeypatch):
