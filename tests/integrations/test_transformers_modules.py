@@ -239,6 +239,19 @@ def test_fp8_modules(device, name):
     assert_same_bits(compiled(x, ids, choice), expected * 2)
 
 
+def test_an_expert_without_a_static_scale_is_named_until_it_has_one():
+    experts = random_experts("fp8_tensor", input_scales=(0.02, torch.ones(EXPERTS)))
+    module = make_fp8_module(block_size=None, scheme="static")
+    fill(module, experts)
+    module.down_proj_activation_scale[3] = 0
+    x, (choice, ids) = random_tokens(9, experts), random_choices(9)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="down_proj_activation_scale is 0 for local expert 3"):
+            module(x, ids, choice)
+    module.down_proj_activation_scale[3] = 1
+    assert_same_bits(module(x, ids, choice), fm.routed_moe(x, choice, ids, experts))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -220,6 +220,18 @@ def test_parameters_are_read_in_place(device, method, format, scales, name, acti
     assert_reads(device, method, format, scales, name, activation, fm.Layout())
 
 
+@pytest.mark.parametrize("scale", [0, torch.nan, torch.inf])
+def test_an_expert_without_a_static_scale_is_named_as_it_loads(scale):
+    layer, scheme = make_layer(), select(make_method("ModelOptFp8MoEMethod"))
+    experts = random_experts("fp8_tensor", bias=torch.bfloat16, input_scales=(0.02, torch.ones(8)))
+    load(layer, experts, STATIC)
+    layer.w13_input_scale[3] = 0  # gives way to the widest
+    assert dict(weights.converted_scales(layer, scheme))["w13_input_scale"][3] == 0.02
+    layer.w2_input_scale[3] = scale
+    with pytest.raises(ValueError, match=f"w2_input_scale is {scale} for local expert 3"):
+        list(weights.converted_scales(layer, scheme))
+
+
 def test_gpt_oss_has_interleaved_rows(device):
     activation, layout = fm.Activation("swiglu", 1.702, 1, 7), fm.Layout("gate_up_interleaved")
     method = make_method("GptOssMxfp4MoEMethod")

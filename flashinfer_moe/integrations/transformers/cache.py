@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flashinfer_moe.experts import Experts
+from flashinfer_moe.integrations.scales import check_input_scales
 from flashinfer_moe.integrations.transformers import activation, weights
 from flashinfer_moe.model.flat import named_tensors
 
@@ -30,6 +31,7 @@ class _Cache(nn.Module):
 def experts_of(module: Any) -> Experts:
     cache = module._modules.get(_CHILD)
     if cache is None:
+        _check_scales(weights.read(module))  # only once, since it waits for the GPU
         module.add_module(_CHILD, cache := _Cache())
     entry = cache.entry
     if entry is not None and entry[0] == _state(module):
@@ -44,6 +46,11 @@ def experts_of(module: Any) -> Experts:
 
 def forget(module: Any) -> None:
     module._modules.pop(_CHILD, None)
+
+
+def _check_scales(experts: Experts) -> None:
+    check_input_scales("the first projection's activation_scale", experts.w13.input_scale)
+    check_input_scales("down_proj_activation_scale", experts.w2.input_scale)
 
 
 def _state(module: Any) -> list[Hashable]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.experts import Experts
+from flashinfer_moe.integrations.scales import check_input_scales
 from flashinfer_moe.model import (
     FP8_BLOCK_SIZE,
     Activation,
@@ -108,7 +109,10 @@ def converted_scales(layer: Any, scheme: Scheme) -> Iterator[tuple[str, Tensor]]
             yield name, getattr(layer, name).reciprocal()
     if (scales := _parameter(layer, "w13", scheme.input_scale)) is not None:
         # All the experts read the same tokens, so they share the widest range.
-        yield f"w13_{scheme.input_scale}", scales.amax().expand_as(scales).contiguous()
+        name, widest = f"w13_{scheme.input_scale}", scales.amax()
+        check_input_scales(name, widest)
+        check_input_scales(f"w2_{scheme.input_scale}", _parameter(layer, "w2", scheme.input_scale))
+        yield name, widest.expand_as(scales).contiguous()
 
 
 def read(layer: Any, scheme: Scheme) -> Experts:
