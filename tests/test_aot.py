@@ -8,9 +8,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
-from flashinfer_moe import aot, jit
+from flashinfer_moe import Layout, aot, jit
+from flashinfer_moe.backends.cuda import LayerShape
+from flashinfer_moe.backends.cuda.device import device_of
+from flashinfer_moe.backends.cuda.plan import make_plan
 from flashinfer_moe.catalogue import select_specs
+from tests.support.layers import random_experts
 
 ROOT = Path(__file__).parents[1]
 QUICK = "finalize_*"  # The variants that compile fastest.
@@ -72,6 +77,49 @@ print(spec.get_library_path())
         "-c", code, cwd=tmp_path, path=(ROOT, site), FLASHINFER_MOE_CACHE_DIR=str(unused)
     )
     assert Path(found).is_relative_to(site)
+    assert not unused.exists()
+
+
+OFFLINE_SERVER = """
+import sys
+reached, network = [], ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname")
+sys.addaudithook(lambda event, _: event in network and reached.append(event))
+
+from contextlib import suppress
+import torch
+from flashinfer_moe import cli
+from tests.support.families import run
+from tests.support.flashinfer import Problem
+from tests.support.layers import random_experts, random_inputs
+from tests.support.oracle import check_moe
+import flashinfer_moe as fm
+
+with suppress(SystemExit):
+    cli.main(["collect-env"])
+torch.manual_seed(0)
+problem, experts = Problem(), random_experts(device=sys.argv[1])
+problem.check(run("cutlass", problem, sys.argv[1]))
+check_moe(*random_inputs(13, experts), experts, fm.Routing(2))
+print("Reached for:", reached)
+"""
+
+
+def test_a_wheel_serves_calls_with_no_compiler_and_no_network(device, tmp_path, monkeypatch):
+    monkeypatch.delenv("FLASHINFER_MOE_DISABLE_JIT")
+    arch = device_of(torch.device("cuda:0")).arch if device == "cuda" else "sm_90a"
+    shapes = [
+        LayerShape.of(experts, 2, torch.bfloat16, arch, 8)
+        for experts in (random_experts(), random_experts(layout=Layout("up_gate")))
+    ]
+    specs = [spec for shape in shapes for spec in make_plan(shape, 13).specs().values()]
+    with zipfile.ZipFile(jit.build_kernel_wheel(specs, tmp_path)) as wheel:
+        wheel.extractall(site := tmp_path / "site")
+
+    unused = tmp_path / "unused"
+    settings = {"FLASHINFER_MOE_COMPILER": "/no/such/nvcc", "FLASHINFER_MOE_CACHE_DIR": str(unused)}
+    output = python("-c", OFFLINE_SERVER, device, cwd=tmp_path, path=(ROOT, site), **settings)
+    assert str(site) in output
+    assert output.endswith("Reached for: []")
     assert not unused.exists()
 
 

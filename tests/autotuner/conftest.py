@@ -1,11 +1,8 @@
-import itertools
-from types import SimpleNamespace
-
 import pytest
 
-from flashinfer_moe.autotuner import AutoTuner, timing
+from flashinfer_moe.autotuner import AutoTuner
 from flashinfer_moe.autotuner import tuner as tuner_module
-from tests.autotuner.pretend_gpu import PretendGpu
+from tests.autotuner.pretend_gpu import PretendGpu, pretend_clock
 
 
 @pytest.fixture(autouse=True)
@@ -18,19 +15,7 @@ def tuner(monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Time passes only when a test adds to `clock.us`."""
-    clock = SimpleNamespace(us=0.0)
-
-    def times(queue, *_):
-        marks = [clock.us]
-        for run in queue:
-            run()
-            marks.append(clock.us)
-        return [end - start for start, end in itertools.pairwise(marks)]
-
-    monkeypatch.setattr(timing, "_cpu_times", times)
-    monkeypatch.setattr(timing, "_gpu_times", times)
-    return clock
+    return pretend_clock(monkeypatch)
 
 
 @pytest.fixture

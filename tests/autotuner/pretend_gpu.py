@@ -1,6 +1,8 @@
 """Runs the CUDA backend on CPU tensors, with kernels that only pass the time."""
 
 import importlib
+import itertools
+from types import SimpleNamespace
 
 from flashinfer_moe import ops
 from flashinfer_moe.autotuner import backend, timing, trial
@@ -11,6 +13,22 @@ from flashinfer_moe.kernels.gemm import Tile
 runner = importlib.import_module("flashinfer_moe.backends.cuda.run")
 
 DEFAULT, WIDE, NARROW = (tiles.Tactic(Tile(tokens)) for tokens in (32, 64, 16))
+
+
+def pretend_clock(monkeypatch):
+    """Time passes only when a kernel or a test adds to `clock.us`."""
+    clock = SimpleNamespace(us=0.0)
+
+    def times(queue, *_):
+        marks = [clock.us]
+        for run in queue:
+            run()
+            marks.append(clock.us)
+        return [end - start for start, end in itertools.pairwise(marks)]
+
+    monkeypatch.setattr(timing, "_cpu_times", times)
+    monkeypatch.setattr(timing, "_gpu_times", times)
+    return clock
 
 
 class _Device(Device):

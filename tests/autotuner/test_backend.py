@@ -1,6 +1,7 @@
 """Tuning a MoE layer: the search on a pretend GPU, and then on a real one."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -12,9 +13,13 @@ from flashinfer_moe.autotuner.trial import Trial
 from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.cuda import loading
 from flashinfer_moe.backends.cuda.device import device_of
+from flashinfer_moe.benchmarking import Workload
 from flashinfer_moe.catalogue import select_specs
+from flashinfer_moe.checkpoints import describe_model
 from flashinfer_moe.model import Call, Choices, Logits, Tokens
 from tests.autotuner.pretend_gpu import DEFAULT, NARROW, WIDE
+from tests.autotuner.ranks import check_tuning
+from tests.parallel.ranks import spawn
 from tests.support.layers import random_choices, random_experts, random_inputs
 from tests.support.pages import code_blocks
 
@@ -190,6 +195,10 @@ def test_a_loaded_file_serves_logits_and_choices_with_no_timing(
     assert (gpu.calls[-1][1:], tuner.stats.timed) == ((WIDE, NARROW), 0)
 
 
+def test_ranks_start_whether_or_not_each_has_a_file(tmp_path):
+    spawn(2, tmp_path, "cpu", check_tuning, tmp_path)
+
+
 def test_warmup_and_the_catalogue_cover_tuned_tactics(path, tactics_at, gpu, experts, tuner):
     tuner.load_configs(path)
     fm.warmup(experts, ROUTING, 40)
@@ -263,3 +272,15 @@ def test_a_capture_times_nothing_and_runs_the_tuned_tactics(tuner):
     graph.replay()
     assert torch.equal(result, expected)
     assert (tuner.stats.timed, len(loading._loaded)) == (0, loaded)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+def test_the_defaults_are_within_a_tenth_of_the_best_tactics(format):
+    workload = Workload.random(describe_model("qwen3-30b-a3b").in_format(fm.Format(format)), "cuda")
+    x, logits = workload.inputs(1)
+    call = Call(Tokens(x), workload.experts, Logits(logits, workload.routing), x.dtype)
+    speedups = {size: best.speedup for size, best in backend.tune(call, [1, 64, 4096]).items()}
+    print(f"speedups over the defaults: {speedups}")
+    assert max(speedups.values()) < 1.1

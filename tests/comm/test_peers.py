@@ -77,9 +77,12 @@ def hosts(request):
     )
 
 
-def connect(hosts):
+def connect(hosts, cards=(("a", 132),) * 3):
     meeting, device = Meeting(len(hosts)), torch.device("cpu")
-    stations = [host.Station.here(device)._replace(gpu="a", multiprocessors=132) for host in hosts]
+    stations = [
+        host.Station.here(device)._replace(gpu=gpu, multiprocessors=count)
+        for host, (gpu, count) in zip(hosts, cards, strict=False)
+    ]
     return meeting.run(
         lambda rank: hosts[rank].Peers(rank, stations, device, 1024, meeting.allgather)
     )
@@ -96,6 +99,15 @@ def test_memory_is_freed_once_every_rank_is_known_to_have_closed(cuda, hosts):
         rank.close()
     third = connect(hosts)
     assert set(cuda.importers) == set(third[0].mailboxes)
+
+
+@pytest.mark.parametrize(
+    ("cards", "blocks"),
+    [([("a", 132), ("b", 114), ("c", 132)], 114), ([("a", 132), ("a", 132), ("b", 114)], 66)],
+    ids=["unequal cards", "a shared card"],
+)
+def test_all_ranks_keep_to_the_blocks_that_each_can_hold(cuda, hosts, cards, blocks):
+    assert [rank.most_blocks for rank in connect(hosts, cards)] == [blocks] * 3
 
 
 def test_memory_that_a_dead_rank_maps_is_kept(cuda):

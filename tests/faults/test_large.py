@@ -11,7 +11,9 @@ from flashinfer_moe.backends import cuda
 from flashinfer_moe.backends.reference.agreement import expect
 from flashinfer_moe.model import Call, Choices, Tokens
 from tests.faults.harness import card_of, run_with
+from tests.support import families
 from tests.support.compare import assert_agrees, assert_same_bits
+from tests.support.flashinfer import Problem
 from tests.support.layers import (
     random_choices,
     random_experts,
@@ -113,6 +115,44 @@ def test_weights(recipe):
     tactics = usual_tactics(recipe.shape(experts, 1, card_of("cuda")))
     result = run_with(replace(call, experts=experts, choice=Choices(weights, ids + 1023)), tactics)
     assert_agrees(result, expect(call))
+
+
+@families.each_family
+def test_tokens_of_flashinfers_calls(kind):
+    call, arguments = families.prepared(kind[0], Problem(*kind[1:], tokens=PERIOD), "cuda")
+    expected = call()
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and len(value) == PERIOD:
+            arguments[name] = repeated(value, expected.shape[1])
+    assert_same_bits(first_period(call()), expected)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [("trtllm-routed", "bf16"), ("trtllm-routed", "nvfp4"), ("cutlass", "mxfp4")],
+    ids=["k_blocked", "shuffled", "hopper_interleaved"],
+)
+def test_weights_in_flashinfers_layouts(kind):
+    sizes = {"hidden": 2176, "intermediate": 1024, "experts": 1, "local": 1, "top_k": 1}
+    call, arguments = families.prepared(kind[0], Problem(kind[1], tokens=3, **sizes), "cuda")
+    expected = call()
+
+    def last_of_many(value):
+        if isinstance(value, list):
+            return [last_of_many(each) for each in value]
+        if not torch.is_tensor(value) or len(value) != 1:
+            return value
+        stack = value.new_empty((1024, *value.shape[1:]))
+        stack[-1] = value[0]
+        return stack
+
+    arguments.update({name: last_of_many(value) for name, value in arguments.items()})
+    if kind[0] == "cutlass":
+        arguments["token_selected_experts"] += 1023
+    else:
+        arguments["topk_ids"] += 1023 << 16
+        arguments.update(num_experts=1024, local_num_experts=1024)
+    assert_same_bits(call(), expected)
 
 
 def test_logits():

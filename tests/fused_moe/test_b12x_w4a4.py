@@ -156,3 +156,12 @@ def test_torch_compile_does_not_trace_the_check_of_the_card(device, run_as):
     tensors = on(device, tensors_of(problem))
     compiled = torch.compile(lambda: run(problem, tensors), fullgraph=True, backend="eager")
     assert_same_bits(compiled(), run(problem, tensors))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_a_token_of_zeros_gives_zeros(sm120, format):
+    problem = Problem(format)
+    problem.data[4] = 0
+    result = run(problem, on(sm120, tensors_of(problem)))
+    assert (result[4] == 0).all()
+    assert result[5].any()

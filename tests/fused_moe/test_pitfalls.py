@@ -8,64 +8,31 @@ from torch.nn import functional as F
 
 import flashinfer_moe as fm
 from flashinfer_moe import ops
+from flashinfer_moe.backends.cuda import loading
 from flashinfer_moe.backends.reference.agreement import expect
 from flashinfer_moe.dsv3_ops import fused_topk_deepseek
 from tests.support.compare import assert_agrees, assert_close_per_token, assert_same_bits
-from tests.support.cutlass import cutlass_arguments
-from tests.support.flashinfer import Problem, b12x_tensors, on, trtllm_call
+from tests.support.families import (
+    CALLS,
+    TOKEN_NAMES,
+    check,
+    each_call,
+    each_family,
+    each_routed_call,
+    prepared,
+    run,
+)
+from tests.support.flashinfer import Problem, peak_bytes_of
 from tests.support.layers import in_layout, random_choices, random_experts, random_tokens
 from tests.support.oracle import expected_routed_moe
+from tests.support.streams import delayed_side_stream, each_card
 
-# The family of calls, and the formats of the weights and of the tokens.
-ROUTED = [
-    ("trtllm-routed", "bf16", "bf16"),
-    ("trtllm-routed", "fp8_block", "fp8_block"),
-    ("trtllm-routed", "nvfp4", "nvfp4"),
-    ("cutlass", "bf16", "bf16"),
-    ("cutlass", "fp8_tensor", "fp8_tensor"),
-    ("cutlass", "fp8_block", "bf16"),
-    ("cutlass", "mxfp4", "mxfp8"),
-    ("b12x", "nvfp4", "bf16"),
-]
-CALLS = [*ROUTED, ("trtllm", "fp8_tensor", "fp8_tensor"), ("trtllm", "mxfp4", "mxfp8")]
 DEEPSEEK = {"routing_method_type": 2, "n_group": 4, "topk_group": 2}
-
-each_call = pytest.mark.parametrize("kind", CALLS, ids="-".join)
-each_routed_call = pytest.mark.parametrize("kind", ROUTED, ids="-".join)
-
-
-def prepared(family, problem, device, **options):
-    """A call that gives its [T, H] result, and its arguments."""
-    torch.manual_seed(1)  # for the scales that are drawn on the way
-    if family == "cutlass":
-        function, arguments = fm.cutlass_fused_moe, cutlass_arguments(problem)
-    elif family == "b12x":
-        sizes = {"num_experts": problem.experts, "top_k": problem.top_k, "quant_mode": "w4a16"}
-        function, arguments = fm.b12x_fused_moe, b12x_tensors(problem) | sizes
-    else:
-        function, arguments = trtllm_call(problem, routed=family == "trtllm-routed")
-    arguments = on(device, arguments) | options
-
-    def call():
-        result = function(**arguments)
-        return result[0] if isinstance(result, list) else result
-
-    return call, arguments
-
-
-def run(family, problem, device, **options):
-    return prepared(family, problem, device, **options)[0]()
-
-
-def check(family, problem, device, **options):
-    """Plain maths judges the translation on the CPU, and the reference judges the kernels."""
-    with mock.patch.object(ops, "execute", wraps=ops.execute) as execute:
-        result = run(family, problem, device, **options)
-    if device == "cpu":
-        problem.check(result)
-    else:
-        assert_agrees(result, expect(*execute.call_args.args))
-    return result
+CLAMPING = [
+    *(kind for kind in CALLS if kind[0] != "b12x"),  # whose limit is a float, tested with it
+    ("trtllm", "mxfp8", "mxfp8"),
+    ("trtllm", "mxint4", "bf16"),
+]
 
 
 def fill_with_nans(*tensors):
@@ -81,6 +48,81 @@ def test_padding_rows_do_not_reach_the_others(kind, device):
     fill_with_nans(problem.data[9:], None if scales is None else scales[9:])
     problem.logits[10], problem.logits[11:], problem.weights[11:] = torch.inf, torch.nan, torch.nan
     assert_same_bits(run(family, problem, device)[:9], clean[:9])
+
+
+def test_padding_rows_get_ids_in_range(device):
+    logits = Problem().logits.to(device)
+    logits[9], logits[10], logits[11], logits[12, ::2] = torch.inf, -torch.inf, torch.nan, torch.nan
+    replays = [torch.full((13, 2), -1, dtype=torch.int16, device=device) for _ in range(2)]
+    for replay, method in zip(replays, ({}, DEEPSEEK), strict=True):
+        run("trtllm", Problem(), device, routing_logits=logits, routing_replay_out=replay, **method)
+    ids, bias = torch.full_like(replays[0], -1, dtype=torch.int32), torch.zeros(8, device=device)
+    fused_topk_deepseek(logits, bias, 4, 2, 2, 1.0, torch.empty_like(ids, dtype=torch.float32), ids)
+    assert all(((chosen >= 0) & (chosen < 8)).all() for chosen in (*replays, ids))
+
+
+@each_call
+def test_a_token_of_zeros_gives_zeros(kind, device):
+    problem = Problem(*kind[1:])
+    problem.data[4].view(torch.uint8).zero_()
+    result = run(kind[0], problem, device)
+    assert (result[4] == 0).all()
+    assert result[5].any()
+
+
+def test_an_intermediate_beyond_its_static_scale_saturates(device):
+    call, arguments = prepared("cutlass", Problem("fp8_tensor", "fp8_tensor"), device)
+    unsaturated = call().float()
+    _, multiplier, undoing, _ = arguments["quant_scales"]
+    multiplier *= 256
+    undoing /= 256
+    with mock.patch.object(ops, "execute", wraps=ops.execute) as execute:
+        result = call()
+    assert_agrees(result, expect(*execute.call_args.args))
+    assert torch.cosine_similarity(result.float(), unsaturated).min() > 0.3
+    assert result.float().norm() < 0.6 * unsaturated.norm()
+
+
+def test_an_input_scale_of_zero_spoils_only_its_experts_tokens(device):
+    problem, scales = Problem("nvfp4"), torch.ones(8, device=device)
+    call, _ = prepared("b12x", problem, device, quant_mode="nvfp4", fc2_input_scale=scales)
+    clean, spared = call(), (problem.ids != problem.ids[0, 0]).all(dim=1)
+    scales[problem.ids[0, 0].item()] = 0
+    assert_same_bits(call().cpu()[spared], clean.cpu()[spared])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill", [0x7F, 0xFF])
+def test_a_dirty_workspace_is_all_the_memory_that_a_call_uses(fill):
+    problem = Problem("fp8_block", tokens=3)
+    clean = run("cutlass", problem, "cuda")
+    workspace = torch.full((32 << 20,), fill, dtype=torch.uint8, device="cuda")
+    memory = {"workspace_buffer": workspace, "output": torch.empty_like(clean)}
+    call, _ = prepared("cutlass", problem, "cuda", **memory)
+    assert_same_bits(call(), clean)
+    assert (workspace != fill).any()
+    assert peak_bytes_of(call) == 0
+
+
+@pytest.mark.gpu
+@each_card
+@each_family
+def test_a_side_stream_of_the_tensors_device(kind, card):
+    call, arguments = prepared(kind[0], Problem(*kind[1:]), card)
+    expected, [name] = call(), arguments.keys() & TOKEN_NAMES
+    tokens = arguments[name].clone()
+    arguments[name].zero_()
+    with delayed_side_stream(card):
+        arguments[name].copy_(tokens)
+        result = call()
+    assert_same_bits(result, expected)
+
+
+@pytest.mark.gpu
+def test_what_the_query_refuses_is_refused_before_any_compile(monkeypatch):
+    monkeypatch.setattr(loading, "load_plan", lambda *_: pytest.fail("a kernel was wanted"))
+    with pytest.raises(ValueError, match="intermediate size is 100"):
+        run("cutlass", Problem(intermediate=100), "cuda")
 
 
 @each_routed_call
@@ -134,9 +176,10 @@ def test_calls_and_replays_repeat_and_see_new_weights(kind):
     assert not call().any()
 
 
-@pytest.mark.parametrize("kind", [k for k in CALLS if k[0] != "b12x"], ids="-".join)
+@pytest.mark.parametrize("kind", CLAMPING, ids="-".join)
 def test_a_limit_clamps_real_values(kind, device):
-    problem = Problem(*kind[1:], parameters={"limit": 0.5})
+    size = 256 if "mxint4" in kind else 128  # a block of 128 bytes
+    problem = Problem(*kind[1:], parameters={"limit": 0.5}, intermediate=size)
     check(kind[0], problem, device)
     clamped, problem.parameters = problem.expected(), {}
     assert (problem.expected() - clamped).norm() > 0.3 * clamped.norm()

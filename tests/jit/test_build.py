@@ -125,10 +125,14 @@ def test_interrupt_stops_the_compiler_and_cleans_up(sandbox):
 def test_killed_compiler_is_reported_as_such(sandbox):
     sandbox.set_constants(steps=SLOW)
     process = sandbox.start()
-    os.kill(sandbox.wait_for_compiler(), signal.SIGKILL)
+    compiler = sandbox.wait_for_compiler()
+    [log] = sandbox.cache.glob(f"builds/*/*/{ninja_run.LOG}")
+    log.write_text("last words " * 20)  # the shell then writes over the start
+    os.kill(compiler, signal.SIGKILL)
     error = Outcome(process).error
     assert "was killed (Killed) while compiling fill" in error
     assert "MAX_JOBS" in error
+    assert "last words" in error
     assert sandbox.builds() == sandbox.entries() == []
 
 
@@ -171,6 +175,16 @@ def test_jobs_are_bounded_by_memory_and_cores(monkeypatch, free_gib, jobs):
     assert ninja_run.job_limit() == jobs
     monkeypatch.setenv("MAX_JOBS", "7")
     assert ninja_run.job_limit() == 7
+
+
+def test_ninja_is_held_to_that_bound(sandbox):
+    code = """
+runs = []
+sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and runs.append(arguments[1]))
+spec().build()
+print(json.dumps(runs[-1][1:]))
+"""
+    assert sandbox.run(code, MAX_JOBS=7).value == ["-j7"]
 
 
 def test_free_memory_obeys_the_container(monkeypatch, tmp_path):

@@ -1,12 +1,14 @@
 """A result depends on the arguments' values, and on nothing else that memory holds."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import flashinfer_moe as fm
 from tests.support.compare import assert_close_per_token, assert_same_bits
+from tests.support.flashinfer import peak_bytes_of
 from tests.support.layers import random_experts, random_inputs
 from tests.support.oracle import check_moe, check_routed_moe
 
@@ -53,6 +55,15 @@ def test_dirty_workspace_and_out(device, format):
             out.view(torch.uint8).fill_(fill)
             assert fm.moe(x, logits, experts, ROUTING, out=out, workspace=workspace) is out
             assert_same_bits(out, clean)
+
+
+@pytest.mark.gpu
+def test_the_callers_workspace_is_all_the_memory_that_a_call_uses():
+    experts = random_experts(device="cuda")
+    (x, logits), workspace = random_inputs(600, experts), workspace_for(experts, 600)
+    call = partial(fm.moe, x, logits, experts, ROUTING, out=x.clone(), workspace=workspace)
+    assert peak_bytes_of(call) == 0
+    assert (workspace != 0xFF).any()
 
 
 def test_layers_and_batch_sizes_share_one_workspace(device):

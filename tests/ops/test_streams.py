@@ -9,6 +9,7 @@ import flashinfer_moe as fm
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.layers import random_experts, random_inputs
 from tests.support.oracle import check_moe, expected_moe
+from tests.support.streams import delayed_side_stream, each_card
 
 pytestmark = pytest.mark.gpu
 
@@ -81,16 +82,14 @@ def test_a_call_does_not_wait_for_the_gpu():
     assert not slept.query()
 
 
-def test_side_stream():
-    experts = random_experts(device="cuda")
+@each_card
+def test_a_side_stream_of_the_tensors_device(card):
+    experts = random_experts(device=card)
     x, logits = random_inputs(TOKENS, experts)
-    expected, late_x = fm.moe(x, logits, experts, ROUTING), torch.zeros_like(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)  # a launch on any other stream would read the zeros
+    expected, late_x = check_moe(x, logits, experts, ROUTING), torch.zeros_like(x)
+    with delayed_side_stream(card):
         late_x.copy_(x)
         result = fm.moe(late_x, logits, experts, ROUTING)
-    torch.cuda.synchronize()
     assert_same_bits(result, expected)
 
 
@@ -109,10 +108,3 @@ def test_threads():
     for arguments, repeats in zip(calls, results, strict=True):
         expected = check_moe(*arguments)
         assert_same_bits(torch.stack(repeats), expected.expand(50, -1, -1))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_device_that_is_not_current():
-    experts = random_experts(device="cuda:1")
-    with torch.cuda.device(0):
-        check_moe(*random_inputs(TOKENS, experts), experts, ROUTING)
