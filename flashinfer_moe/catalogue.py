@@ -300,6 +300,8 @@ def _flashinfer_shapes(shape: LayerShape) -> Iterator[LayerShape]:
         for tokens in _token_formats(shape.format):
             yield replace(_in_layout(shape, layout), quantized_tokens=tokens, folded=True)
     yield from _with_fp4_activations(shape)
+    if shape.format is Format.MXFP4:  # use_wfp4afp8_humming
+        yield from _with_other_inputs(_in_layout(shape, _SWIZZLED[-1]))
 
 
 def _with_fp4_activations(shape: LayerShape) -> Iterator[LayerShape]:
@@ -309,7 +311,7 @@ def _with_fp4_activations(shape: LayerShape) -> Iterator[LayerShape]:
 
 
 def _with_other_inputs(shape: LayerShape) -> Iterator[LayerShape]:
-    """Only the native calls have that option."""
+    """No call with folded scales has that option."""
     dtype = shape.format.other_input_dtype
     other = replace(shape, input_dtype=dtype, static_scales=False)
     if dtype and not (shape.folded or shape.w4a4 or refusal(other)):

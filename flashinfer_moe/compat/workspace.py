@@ -3,6 +3,8 @@
 They follow from the sizes and the format alone: every card, layout and tactic needs the same.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from flashinfer_moe.compat.cutlass.modes import Flags
 from flashinfer_moe.compat.enums import ActivationType, activation_kind
 from flashinfer_moe.core import MAX_EXPERTS, MAX_SLOTS, Format, checks
 from flashinfer_moe.core.errors import BadValue
+from flashinfer_moe.core.formats import InputDtype
 
 _QUANT_MODES = {
     "bf16": Format.BF16,
@@ -104,10 +107,16 @@ def cutlass_fused_moe_workspace_size(
     )
     format = flags.mode("weight_dtype", weight_dtype).storage.format
     sizes = (hidden_size, intermediate_size, num_experts_total // ep_size, top_k)
-    return _bytes(max_num_tokens, sizes, format, activation_type)
+    return _bytes(max_num_tokens, sizes, format, activation_type, use_wfp4afp8_humming)
 
 
-def _bytes(tokens: int, sizes: tuple[int, int, int, int], format: Format, activation: int) -> int:
+def _bytes(
+    tokens: int,
+    sizes: tuple[int, int, int, int],
+    format: Format,
+    activation: int,
+    fp8_inputs: bool = False,
+) -> int:
     # Late, as they load the CUDA runtime.
     from flashinfer_moe.kernels.hardware import HOPPER
     from flashinfer_moe.runtime.cuda import LayerShape, workspace
@@ -116,4 +125,5 @@ def _bytes(tokens: int, sizes: tuple[int, int, int, int], format: Format, activa
     checks.check_range("hidden_size", sizes[0], 1)
     checks.check_range("intermediate_size", sizes[1], 1)
     shape = LayerShape(*sizes, format, activation_kind(activation), HOPPER, folded=True)
-    return workspace.needed_bytes(shape, tokens)
+    shapes = [shape, replace(shape, input_dtype=InputDtype.FP8)] if fp8_inputs else [shape]
+    return max(workspace.needed_bytes(own, tokens) for own in shapes)

@@ -7,8 +7,12 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe import preprocess_moe_weights_for_sm90_mixed_gemm_humming as preprocess
+from flashinfer_moe.core.expert_set import FP8_INPUT_TOKENS
+from flashinfer_moe.runtime.reference.agreement import token_errors
+from tests.support.compare import assert_agrees
 from tests.support.cutlass import cutlass_arguments
 from tests.support.flashinfer import E2M1, Problem, on, tensor_work_of
+from tests.support.oracle import expected_routed_moe
 
 
 def unpacked(packed):
@@ -60,6 +64,30 @@ def test_the_layer(device):
         w.values = values_of(w.data, w.scales)
     [result] = fm.cutlass_fused_moe(**on(device, humming_arguments(problem)))
     problem.check(result)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_large_batch_gets_fp8_inputs(device, compiled):
+    problem = Problem("mxfp4", tokens=4 * FP8_INPUT_TOKENS)
+    arguments, function = on(device, humming_arguments(problem)), fm.cutlass_fused_moe
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    [result] = function(**arguments)
+
+    w13 = fm.Weight(problem.w1.data, "mxfp4", None, problem.w1.scales, layout=fm.Layout("up_gate"))
+    w2 = fm.Weight(problem.w2.data, "mxfp4", None, problem.w2.scales)
+    experts = fm.Experts(w13, w2, input_dtype="fp8")
+    assert_agrees(
+        result.cpu(), expected_routed_moe(problem.data, problem.weights, problem.ids, experts)
+    )
+    assert token_errors(result.cpu(), problem.expected()).median() > 0.02  # more than BF16's
+
+
+@pytest.mark.gpu
+def test_other_cards_keep_bf16_inputs(run_as):
+    run_as("8.0")
+    problem = Problem("mxfp4", tokens=4 * FP8_INPUT_TOKENS)
+    problem.check(fm.cutlass_fused_moe(**on("cuda", humming_arguments(problem)))[0])
 
 
 def test_translation_only_takes_views(monkeypatch):

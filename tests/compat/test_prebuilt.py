@@ -9,7 +9,7 @@ import flashinfer_moe as fm
 from flashinfer_moe.catalogue import select_specs
 from flashinfer_moe.core.codecs import E4M3
 from flashinfer_moe.cute_dsl.blockscaled_gemm import grouped_gemm_nt_masked
-from tests.compat import test_lora_delta, test_masked_gemm, test_per_channel
+from tests.compat import test_humming, test_lora_delta, test_masked_gemm, test_per_channel
 from tests.support.cute_dsl import QUANT_MODES, cute_dsl_call
 from tests.support.flashinfer import Problem
 from tests.support.layers import random_experts
@@ -37,6 +37,12 @@ def test_the_cute_dsl_layers(gpu, mode, tokens):
     function, arguments = cute_dsl_call(Problem(*mode, tokens=tokens))
     function(**arguments)
     check(gpu, mode[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 1000])
+def test_mxfp4_with_fp8_inputs(gpu, tokens):
+    fm.cutlass_fused_moe(**test_humming.humming_arguments(Problem("mxfp4", tokens=tokens)))
+    check(gpu, "mxfp4")
 
 
 def test_per_channel_fp8(gpu):

@@ -14,6 +14,7 @@ from flashinfer_moe.compat.arguments import (
     scale_bytes,
 )
 from flashinfer_moe.compat.cutlass import modes
+from flashinfer_moe.compat.cutlass.humming import has_fp8_tables
 from flashinfer_moe.compat.enums import (
     DEFAULT_SITU_BETA,
     DEFAULT_SITU_LINEAR_BETA,
@@ -35,6 +36,7 @@ from flashinfer_moe.core import (
     checks,
 )
 from flashinfer_moe.core.errors import ArgumentError
+from flashinfer_moe.core.formats import InputDtype
 from flashinfer_moe.dispatch import Request, adapter
 
 _NAMES = {
@@ -160,7 +162,10 @@ def cutlass_fused_moe(
     activation = _activation(kind, w2, parameters)
     biases = fc1_expert_biases, fc2_expert_biases if tp_rank == 0 else None  # the ranks are summed
     folded = FoldedScales(scales["g2"]) if "g2" in scales else None
-    experts = ExpertSet(w13, w2, activation, *biases, ep_rank * sizes.experts, folded=folded)
+    inputs = InputDtype.FP8 if use_wfp4afp8_humming and has_fp8_tables(input.device) else None
+    experts = ExpertSet(
+        w13, w2, activation, *biases, ep_rank * sizes.experts, folded=folded, input_dtype=inputs
+    )
     choice = Choices(
         token_final_scales, token_selected_experts, num_experts=ep_size * sizes.experts
     )
