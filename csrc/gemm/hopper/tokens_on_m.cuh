@@ -37,6 +37,7 @@ class TokensOnM {
   static constexpr int kRows = Gemm::kTileRows;
   // A warp transposes eight tokens by kRoundFeatures at a time.
   static constexpr int kRoundFeatures = 128, kRowBytes = 2 * kRoundFeatures;
+  static constexpr int kShuffleRuns = larger(Gemm::kShuffle / 8, 1);  // of eight rows
 
  public:
   struct Storage {
@@ -183,8 +184,14 @@ class TokensOnM {
         u32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int run = first_feature / 8 + first + i;
-          pairs[i] = Output::Number::pack(value(run, 2 * h), value(run, 2 * h + 1));
+          const int run = first_feature / 8 + first;
+          if constexpr (Gemm::kShuffle == 0) {
+            pairs[i] = Output::Number::pack(value(run + i, 2 * h), value(run + i, 2 * h + 1));
+          } else {  // a shuffle has put neighbours in the same place of neighbouring runs
+            const int two = run + (kShuffleRuns == 2 ? i / 2 : i % 2) * 2;
+            const int place = 2 * h + (kShuffleRuns == 2 ? i % 2 : i / 2);
+            pairs[i] = Output::Number::pack(value(two, place), value(two + 1, place));
+          }
         }
         write_shared(buffer, 8 * first, pairs);
       }
@@ -194,20 +201,25 @@ class TokensOnM {
     }
   }
 
-  // Puts four runs into the buffer's eight rows.
+  // The rows that are stored together lie in different banks.
+  static DEVICE u32 buffer_offset(u32 row, u32 byte) {
+    return row * kRowBytes + (byte ^ row * kShuffleRuns % 8 * 16);
+  }
+
+  // Puts four runs into the buffer's eight rows. Of each shuffled block, a thread has a quarter.
   static DEVICE void write_shared(u8* buffer, u32 first_feature, const u32 (&pairs)[4]) {
     const u32 lane = lane_index();
+    const auto quarter = [&](u32 block) {
+      return buffer + buffer_offset(lane / 4, 2 * block + lane % 4 * Gemm::kShuffle / 2);
+    };
     if constexpr (Gemm::kShuffle == 0) {
-      const u32 offset = swizzled<kRowBytes>(lane % 8, 2 * (first_feature + lane / 8 * 8));
+      const u32 offset = buffer_offset(lane % 8, 2 * (first_feature + lane / 8 * 8));
       stmatrix(shared_address(buffer) + offset, pairs);
+    } else if constexpr (Gemm::kShuffle == 16) {
+      *reinterpret_cast<uint2*>(quarter(first_feature)) = {pairs[0], pairs[1]};
+      *reinterpret_cast<uint2*>(quarter(first_feature + 16)) = {pairs[2], pairs[3]};
     } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const u32 feature =
-            first_feature + unshuffled<Gemm::kShuffle>(i / 2 * 8 + lane % 4 * 2 + i % 2);
-        *reinterpret_cast<u16*>(buffer + swizzled<kRowBytes>(lane / 4, 2 * feature)) =
-            pairs[i / 2] >> i % 2 * 16;
-      }
+      *reinterpret_cast<uint4*>(quarter(first_feature)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 
@@ -217,7 +229,7 @@ class TokensOnM {
     uint4 chunks[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 offset = swizzled<kRowBytes>(2 * i + lane_index() / 16, lane_index() % 16 * 16);
+      const u32 offset = buffer_offset(2 * i + lane_index() / 16, lane_index() % 16 * 16);
       chunks[i] = *reinterpret_cast<const uint4*>(buffer + offset);
     }
 #pragma unroll

@@ -61,3 +61,15 @@ def test_all_tactics_agree(format, activation, arch, role, run_as):
             assert_agrees(result, bounds)
         else:
             assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize(("shuffle", "activation"), [(16, "swiglu"), (32, "relu2")])
+def test_tokens_on_m_undo_a_shuffle(shuffle, activation):
+    sizes = {"hidden": 608, "intermediate": 352, "bias": torch.float32}
+    layout = fm.Layout("up_gate", shuffle=shuffle)
+    experts = random_experts("fp8_block", activation, device="cuda", layout=layout, **sizes)
+    (x, logits), routing = random_inputs(701, experts), fm.Routing(2)
+    call = Call(Tokens(x), experts, Logits(logits, routing), x.dtype)
+    offers = tiles.candidates(cuda.LayerShape.of_call(call), 1 << 16)
+    pair = tuple(next(own for own in offer if own.tile.tokens_on_m) for offer in offers)
+    assert_agrees(cuda.run(call, lambda *_: pair), expected_moe(x, logits, experts, routing))
