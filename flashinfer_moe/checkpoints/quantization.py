@@ -10,6 +10,7 @@ from flashinfer_moe.checkpoints.description import Quantization
 from flashinfer_moe.checkpoints.files import CheckpointError
 from flashinfer_moe.checkpoints.patterns import Patterns
 from flashinfer_moe.core import Format
+from flashinfer_moe.core.formats import InputDtype
 from flashinfer_moe.core.groups import GROUP_SIZES, WHOLE_ROW, Groups
 
 _Settings = Mapping[str, Any]
@@ -217,7 +218,9 @@ def _compressed(group: _Settings) -> Quantization | None:
         raise _unsupported("weights' (type, num_bits, scale group)", scheme, _COMPRESSED_SCHEMES)
     format, symmetric = _COMPRESSED_SCHEMES[scheme], _flag(weights, "symmetric", True)
     if format.spec.groups or (weights["type"] == "int" and not symmetric):
-        return _int4(int4.COMPRESSED_TENSORS, extent or WHOLE_ROW, not symmetric)
+        weights_alone = _int4(int4.COMPRESSED_TENSORS, extent or WHOLE_ROW, not symmetric)
+        w4a8 = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
+        return replace(weights_alone, input_dtype=InputDtype.FP8 if w4a8 else None)
     if not symmetric:
         raise _unsupported("symmetric", symmetric, ["true"])
     static = bool(inputs) and not inputs.get("dynamic")

@@ -19,6 +19,7 @@ from flashinfer_moe.core import Activation, Format, Weight, plain_format
 from flashinfer_moe.core.matrix import COLUMNS, ROWS, Matrix, assemble
 from flashinfer_moe.core.shard import Shard
 from flashinfer_moe.experts import Experts
+from flashinfer_moe.runtime import has_fp8_tables
 
 # Gate, up and down; or the first two in one tensor.
 _PROJECTIONS = (
@@ -176,7 +177,10 @@ class StoredExperts:
         if not self.is_stacked:
             self.block.used |= self.tensors([e for e in range(count) if e not in held])
         b2 = b2 if shard.adds_down_bias else None
-        return Experts(w13, w2, self.activation, b13, b2, first_expert=held.start).repack()
+        experts = Experts(w13, w2, self.activation, b13, b2, first_expert=held.start).repack()
+        if self.quantization and self.quantization.input_dtype and has_fp8_tables(experts.device):
+            return experts.with_input_dtype(self.quantization.input_dtype)
+        return experts
 
     @cached_property
     def _quantizations(self) -> dict[Quantization | None, str]:
@@ -227,5 +231,6 @@ def _spelt(quantization: Quantization | None) -> str:
         return "not quantised"
     if groups := quantization.groups:
         zeros = " with zero points" if groups.zero_points else ""
-        return f"{quantization.format} in groups of {groups.size}{zeros}"
+        inputs = " for FP8 inputs" if quantization.input_dtype else ""
+        return f"{quantization.format} in groups of {groups.size}{zeros}{inputs}"
     return f"{quantization.format}{' with static scales' if quantization.static_scales else ''}"

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from torch import Tensor
 
 LIMIT_VARIABLE = "FLASHINFER_MOE_MAX_WORKSPACE_MB"
@@ -16,3 +17,17 @@ def has_kernels(tensor: Tensor) -> bool:
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"the tensors are on {tensor.device}; expected a cuda device or cpu")
     return tensor.is_cuda
+
+
+def has_fp8_tables(device: torch.device) -> bool:
+    """Whether 4-bit weights can meet FP8 inputs there."""
+    if device.type != "cuda":
+        return True
+    # Late, as they load the CUDA runtime.
+    from flashinfer_moe.kernels.hardware import WGMMA, hardware
+    from flashinfer_moe.runtime.cuda.device import device_of
+
+    return hardware(device_of(device).arch).family is WGMMA
+
+
+vars(has_fp8_tables)["_dynamo_marked_constant"] = True  # its decorator would import the compiler

@@ -138,6 +138,21 @@ def test_other_int4_has_the_very_same_weights(size, symmetric, dtype, tmp_path):
         assert torch.equal(ours.w2.dequantize(dtype).float(), theirs.w2.data)
 
 
+@pytest.mark.parametrize(
+    ("size", "inputs", "input_dtype"),
+    [(128, "float", "fp8"), (128, "int", None), (32, "float", None)],
+)
+def test_int4_with_fp8_activations_asks_for_w4a8(size, inputs, input_dtype, tmp_path, monkeypatch):
+    tokens = {"num_bits": 8, "type": inputs, "strategy": "token", "dynamic": True}
+    group = {"targets": ["Linear"], "weights": INT4 | {"group_size": size}}
+    groups = {"group_0": group | {"input_activations": tokens, "format": "pack-quantized"}}
+    folder, _ = compress(tmp_path, groups, sizes=WHOLE_GROUPS)
+    assert describe_model(str(folder)).quantization.input_dtype == input_dtype
+    assert MoELayer.from_pretrained(folder).experts.input_dtype == input_dtype
+    monkeypatch.setattr("flashinfer_moe.checkpoints.stored.has_fp8_tables", lambda device: False)
+    assert MoELayer.from_pretrained(folder).experts.input_dtype is None
+
+
 def test_groups_and_exclusions_mix_formats(tmp_path):
     groups = {"FP8_BLOCK": ["Linear"], "NVFP4": [r"re:.*\.experts\..*"]}
     folders = compress(tmp_path, groups, ["re:.*gate$"], "qwen2")

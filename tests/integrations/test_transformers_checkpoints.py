@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flashinfer_moe import Format, MoELayer
+from flashinfer_moe import Format, MoELayer, routed_moe
 from flashinfer_moe.checkpoints import Checkpoint, CheckpointError
 from flashinfer_moe.checkpoints.quantizer import CheckpointQuantizer
 from flashinfer_moe.integrations.transformers import quantize_experts, weights
@@ -23,7 +23,7 @@ from tests.checkpoints.tiny_models import (
 )
 from tests.integrations.checkpoints import CHECKPOINTS, save_checkpoint
 from tests.support.compare import assert_close_per_token, assert_same_bits
-from tests.support.layers import QUANTIZED_FORMATS
+from tests.support.layers import QUANTIZED_FORMATS, random_choices, random_tokens
 
 OURS = "flashinfer_moe"
 IDS = torch.arange(3, 27)[None]
@@ -147,6 +147,28 @@ def test_a_loaded_model_is_like_a_quantised_one(tmp_path):
     assert loaded.generate(IDS, min_new_tokens=2, max_new_tokens=2).shape == (1, 26)
     in_fp32 = load(tmp_path / "int4", dtype=torch.float32)
     assert token_errors(logits_of(in_fp32), logits_of(loaded)).median() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "input_dtype"),
+    [
+        ("int4_awq", "", None),
+        ("int4_awq", "fp8", "fp8"),
+        ("int4_w4a8_compressed", "", "fp8"),
+        ("int4_w4a8_compressed", "bf16", None),
+        ("fp8_modelopt", "bf16", "bf16"),
+    ],
+)
+def test_what_the_weights_are_multiplied_by(name, variable, input_dtype, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHINFER_MOE_INPUT_DTYPE", variable)
+    save_checkpoint(name, tmp_path)
+    [module] = weights.experts_modules(load(tmp_path)).values()
+    experts = weights.read(module).with_input_dtype(input_dtype)
+    x, (gates, ids) = random_tokens(512, experts), random_choices(512, 4, experts.num_experts)
+    expected = routed_moe(x, gates, ids, experts)
+    assert_same_bits(module(x, ids, gates), expected)
+    traced = torch.compile(module, backend="eager", fullgraph=True)
+    assert_same_bits(traced(x, ids, gates), expected)
 
 
 def test_layers_that_are_not_quantised_load_as_usual(tmp_path):

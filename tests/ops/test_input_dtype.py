@@ -9,7 +9,7 @@ import torch
 import flashinfer_moe as fm
 from flashinfer_moe.core import Call, Choices, Tokens, codecs
 from flashinfer_moe.core.expert_set import FP8_INPUT_TOKENS
-from flashinfer_moe.integrations.input_dtype import VARIABLE, with_chosen_input_dtype
+from flashinfer_moe.integrations.input_dtype import VARIABLE, chosen_input_dtype
 from flashinfer_moe.integrations.serving.calls import takes_fp8_blocks
 from flashinfer_moe.integrations.serving.scheme import Scheme
 from flashinfer_moe.runtime.reference.agreement import token_errors
@@ -226,7 +226,7 @@ def test_other_cards_refuse_w4a8_at_any_batch_size(monkeypatch):
 )
 def test_the_plugins_variable(monkeypatch, setting, format, default, expected):
     monkeypatch.setenv(VARIABLE, setting)
-    assert with_chosen_input_dtype(random_experts(format), default).input_dtype == expected
+    assert chosen_input_dtype(fm.Format(format), default) == expected
 
 
 @pytest.mark.parametrize("setting", ["", "bf16"])
@@ -245,4 +245,4 @@ def test_the_engines_layers_and_dispatchers_follow_the_variable(monkeypatch, set
 def test_a_wrong_setting_is_named(monkeypatch):
     monkeypatch.setenv(VARIABLE, "int8")
     with pytest.raises(ValueError, match=VARIABLE):
-        with_chosen_input_dtype(random_experts())
+        chosen_input_dtype(fm.Format.BF16)

@@ -14,7 +14,6 @@ from flashinfer_moe.compat.arguments import (
     scale_bytes,
 )
 from flashinfer_moe.compat.cutlass import modes
-from flashinfer_moe.compat.cutlass.humming import has_fp8_tables
 from flashinfer_moe.compat.enums import (
     DEFAULT_SITU_BETA,
     DEFAULT_SITU_LINEAR_BETA,
@@ -38,6 +37,7 @@ from flashinfer_moe.core import (
 from flashinfer_moe.core.errors import ArgumentError
 from flashinfer_moe.core.formats import InputDtype
 from flashinfer_moe.dispatch import Request, adapter
+from flashinfer_moe.runtime import has_fp8_tables
 
 _NAMES = {
     "x": "input",

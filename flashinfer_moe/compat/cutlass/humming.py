@@ -47,20 +47,6 @@ def preprocess_moe_weights_for_sm90_mixed_gemm_humming(
     return cast(tuple[Tensor, Tensor, Tensor], tuple(storage.stack(convert, len(weight))))
 
 
-def has_fp8_tables(device: torch.device) -> bool:
-    """Whether 4-bit weights can meet FP8 inputs there. On other cards the inputs stay in BF16."""
-    if device.type != "cuda":
-        return True
-    # Late, as they load the CUDA runtime.
-    from flashinfer_moe.kernels.hardware import WGMMA, hardware
-    from flashinfer_moe.runtime.cuda.device import device_of
-
-    return hardware(device_of(device).arch).family is WGMMA
-
-
-vars(has_fp8_tables)["_dynamo_marked_constant"] = True  # as for B12x's choice of precision
-
-
 def _divided(packed: Tensor, powers: Tensor) -> Tensor:
     """Each block's codes divided by 2^power. Ties go away from zero."""
     codes = codecs.unpack_nibbles(packed).unflatten(-1, (powers.shape[-1], -1))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flashinfer_moe.core import Activation, Format, GateOrder, Weight, layouts
 from flashinfer_moe.experts import Experts
-from flashinfer_moe.integrations.input_dtype import with_chosen_input_dtype
+from flashinfer_moe.integrations.input_dtype import input_dtype_on
 
 _PREFIXES = ("w13", "w2")
 
@@ -27,6 +27,7 @@ class Scheme:
             change shape and dtype, but keep experts first, and must run on meta tensors.
         zero_points: the name of their parameter, which the conversion of block scales also gets.
         group_size: of a format whose weights each have their own.
+        w4a8: whether the checkpoint asks for FP8 inputs.
     """
 
     format: Format
@@ -34,6 +35,7 @@ class Scheme:
     conversions: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
     zero_points: str | None = None
     group_size: int | None = None
+    w4a8: bool = False
 
     @property
     def block_columns(self) -> int:
@@ -57,7 +59,8 @@ class Scheme:
         """Of a converted layer. They hold only views of its parameters, so writes show in them."""
         w13, w2 = self._weight(layer, "w13", order), self._weight(layer, "w2", GateOrder.GATE_UP)
         b13, b2 = (getattr(layer, f"{prefix}_bias", None) for prefix in _PREFIXES)
-        return with_chosen_input_dtype(Experts(w13, w2, activation, b13, b2, expert_map=expert_map))
+        experts = Experts(w13, w2, activation, b13, b2, expert_map=expert_map)
+        return experts.with_input_dtype(input_dtype_on(experts.device, self.format, self.w4a8))
 
     def _weight(self, layer: nn.Module, prefix: str, order: GateOrder) -> Weight:
         tensors: dict[str, Any] = {

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.core import Call, Choices, Tokens, Unfinalized, plain_format
+from flashinfer_moe.core.formats import InputDtype
 from flashinfer_moe.dispatch import Request, dispatch
+from flashinfer_moe.integrations.input_dtype import input_dtype_on
 from flashinfer_moe.integrations.scales import check_input_scales
 from flashinfer_moe.integrations.transformers import weights
 from flashinfer_moe.integrations.transformers.activation import Arguments, identify
@@ -33,7 +35,8 @@ def experts_forward(
         ids, first, down = _copies(ids, first, down, dtype)
     normalizes = module.__dict__.get("has_post_expert_norm", False)
     tokens = x.contiguous(), top_k_weights.contiguous(), ids
-    result = dispatch(_request, *tokens, identify(module), first, down, not normalizes)
+    inputs = input_dtype_on(x.device, first.format, module.__dict__.get(weights.W4A8, False))
+    result = dispatch(_request, *tokens, identify(module), first, down, inputs, not normalizes)
     y: Tensor = _sum_of_norms(module, result, top_k_index) if normalizes else result
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
@@ -45,9 +48,11 @@ def _request(
     activation: Arguments,
     first: Stack,
     down: Stack,
+    input_dtype: InputDtype | None,
     finalize: bool,
 ) -> Request[Any]:
     experts = weights.experts(activation, first, down)
+    experts = experts.with_input_dtype(input_dtype) if input_dtype else experts
     return Request(Call(Tokens(x), experts, Choices(choice, ids), x.dtype, finalize=finalize))
 
 

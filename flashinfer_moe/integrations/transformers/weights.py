@@ -24,6 +24,7 @@ from flashinfer_moe.integrations.transformers.activation import (
     identify,
 )
 
+W4A8 = "flashinfer_moe_w4a8"  # on a packed module: whether its checkpoint asks for that
 _FIELDS = ("data", "scale", "block_scale", "input_scale")
 
 
@@ -104,6 +105,7 @@ def pack(module: Any, experts: Experts, intermediate: int) -> None:
     module.register_buffer("b2", experts.b2)
     module.flashinfer_moe_format = experts.format
     module.flashinfer_moe_intermediate = intermediate
+    setattr(module, W4A8, experts.input_dtype is not None)
 
 
 def _packed(module: Any, name: str, bias: Tensor | None) -> Stack:

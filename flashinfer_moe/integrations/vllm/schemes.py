@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from flashinfer_moe.checkpoints import int4
@@ -45,7 +46,8 @@ def _compressed_int4(method: Any) -> Scheme:
 
 
 def _compressed_w4a8(method: Any) -> Scheme:
-    return int4_scheme(int4.COMPRESSED_TENSORS, method.num_bits, method.group_size, False)
+    scheme = int4_scheme(int4.COMPRESSED_TENSORS, method.num_bits, method.group_size, False)
+    return replace(scheme, w4a8=True)
 
 
 # By the exact name of a method's class, since a subclass may lay its parameters out otherwise.
