@@ -211,7 +211,9 @@ def _variants_like(name: str, arch: str) -> Iterator[Variant]:
     if name.startswith("gemv_"):
         for shape in _in_all_dtypes(shapes):
             for shuffle in (0, 16):
-                layout = replace(repacked(shape.format), shuffle=shuffle)
+                layout = replace(
+                    repacked(shape.format), shuffle=shuffle, k_blocked="_blocked" in name
+                )
                 yield from variants_for_all_sizes(_in_layout(shape, layout))
         return
     for shape in _in_all_dtypes(shapes):

@@ -25,8 +25,8 @@ class Dot {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const u32 row = stored_row(lower);
-      codes_[lower] =
-          weights.data + row * weights.row_stride + (first_step_ * kStepBytes + 16 * quad_lane);
+      const int first_byte = Gemv::kBlocked ? 0 : first_step_ * kStepBytes;
+      codes_[lower] = weights.data + row * weights.row_stride + (first_byte + 16 * quad_lane);
       if constexpr (Gemv::kDequantized) {
         scales_[lower] =
             weights.scales + (swizzled_scale_row(row, weights.scale_columns) * Format::kScaleBytes +
@@ -46,9 +46,10 @@ class Dot {
   }
 
   DEVICE void start_loading(u32 expert) {
+    const u32 matrix = Gemv::kBlocked ? expert * params_.weights.column_blocks : expert;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      codes_[lower] += expert * params_.weights.matrix_stride;
+      codes_[lower] += matrix * params_.weights.matrix_stride;
       scales_[lower] += expert * params_.weights.scales_per_expert;
     }
 #pragma unroll
@@ -65,7 +66,7 @@ class Dot {
 #pragma unroll 1
     for (int step = first_step_; step < end_step_; step += Gemv::kDepth) {
       before(end_step_ - step);
-      for (const u8*& codes : codes_) codes += Gemv::kDepth * kStepBytes;
+      for (const u8*& codes : codes_) codes += Gemv::kBlocked ? 0 : Gemv::kDepth * kStepBytes;
       for (const u8*& scales : scales_) scales += Gemv::kDepth * kScaleStride;
 #pragma unroll
       for (int i = 0; i < Gemv::kDepth; ++i) {
@@ -117,10 +118,14 @@ class Dot {
 
   // Past a row's end a lane keeps what it had, and meets zeros in the input.
   DEVICE void load(int i, u32 step) {
+    const WeightParams& weights = params_.weights;
     const bool exists = int(step) < end_of_loads_;
+    const u32 offset = Gemv::kBlocked
+                           ? step / 2 * u32(weights.matrix_stride) + step % 2 * kStepBytes
+                           : i * kStepBytes;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      load_streaming_if(exists, codes_[lower] + i * kStepBytes, ring_[i].codes[lower]);
+      load_streaming_if(exists, codes_[lower] + offset, ring_[i].codes[lower]);
       if constexpr (Gemv::kDequantized) {
         constexpr int kBytes = kLaneGroups * sizeof(typename Format::GroupBits);
         load_bits_if<kBytes>(

@@ -56,6 +56,7 @@ extern "C" __global__ void __maxnreg__(Config::kRegisters)
         weights[index] = slot.expert == kEmptySlot ? 0 : params.scales_on_input ? 1 : slot.weight;
       project<Config::Routed>(params, params.routed, slot.expert, row, task % parts,
                               routed_sums[task]);
+      if (Config::kOneRound) break;  // the loop would cost registers
     }
   } else if constexpr (kExists<Config::Shared>) {
     const int part = warp - params.routed_warps;

@@ -79,6 +79,8 @@ class Gemv:
     result: Format
     zero_points: bool = False
     shuffled: bool = False
+    k_blocked: bool = False
+    light: bool = False  # fewer loads in flight, so that more warps fit
 
     @property
     def step_columns(self) -> int:
@@ -108,6 +110,8 @@ class Gemv:
             camel_case(self.activation or ActivationKind.IDENTITY),
             camel_case(self.result),
             str(self.shuffled).lower(),
+            str(self.k_blocked).lower(),
+            "2" if self.light else "4",
         )
         return f"GemvTraits<{', '.join(policies)}>"
 
@@ -118,6 +122,8 @@ class Gemv:
             self.format,
             self.zero_points and "zeros",
             self.shuffled and "shuffled",
+            self.k_blocked and "blocked",
+            self.light and "light",
             self.activation,
             cast and self.conversion.name.lower(),
         )
@@ -135,6 +141,7 @@ def gen_gemv_module(routed: Gemv, shared: Gemv | None, bucket: int, arch: str) -
         "registers": _registers(routed, shared, arch),
         "max_warps": MAX_WARPS,
         "max_parts": MAX_DOWN_PARTS,
+        "one_round": routed.light,
     }
     name = f"gemv_{role}_{short_name(arch)}_{routed.name}"
     if routed.activation:
@@ -149,7 +156,9 @@ def _registers(routed: Gemv, shared: Gemv | None, arch: str) -> int:
         return 96 if shared and not routed.activation else 128
     # Few enough for the down kernel to wait beside the up kernel, unless it would spill.
     wide_groups = any(gemv.format.group_size >= 32 for gemv in (routed, shared) if gemv)
-    return 96 if routed.activation or wide_groups else 80
+    if routed.light:
+        return 80 if wide_groups else 72 if routed.format.group_size else 64
+    return 96 if routed.activation or wide_groups or routed.k_blocked else 80
 
 
 @functools.cache

@@ -89,6 +89,31 @@ def _run_layer(recipe, experts, tokens, tactics, device):
     assert_agrees(result.cpu()[:-2], expect(call_on("cpu", tokens - 2)))
 
 
+def single_tokens(*names):
+    """On so small a card, the down GEMV is the light one."""
+
+    def jobs(card):
+        for name in names:
+            experts = RECIPES[name].experts(experts=3, hidden=1024, intermediate=256)
+            shape = RECIPES[name].shape(experts, _SLOTS, card)
+            specs = specs_of(shape, 1, multiprocessors=_MULTIPROCESSORS).values()
+            yield Job([*specs], partial(_run_single_token, experts))
+
+    return jobs
+
+
+def _run_single_token(experts, device):
+    os.environ[RUN_AS_VARIABLE] = ""
+    device_of.cache_clear()
+    x, choice = random_tokens(1, experts), random_choices(1, _SLOTS, experts=3)
+
+    def call_on(device):
+        chosen = Choices(*(tensor.to(device) for tensor in choice))
+        return Call(Tokens(x.to(device)), experts.to(device), chosen, x.dtype)
+
+    assert_agrees(run_with(call_on(device), None, _MULTIPROCESSORS).cpu(), expect(call_on("cpu")))
+
+
 def blocks(*pairs):
     def jobs(card):
         for names in pairs:
@@ -225,7 +250,10 @@ FAMILIES = {
     "input-dtypes": [layers("int4-w4a8", "nvfp4-w4a8", "mxfp4-checkpoint-w4a8", "fp8_block-w8a16")],
     "mma": [layers("bf16-relu2-sm86", "fp8_block-sm80", "nvfp4-sm80", "nvfp4-checkpoint-sm86")],
     "mma-w4a4": [layers("nvfp4-w4a4", "mxfp4-relu2-w4a4")],
-    "few-tokens": [blocks(("fp8_block", "fp8_block"), ("mxfp4", "bf16"), ("int4", "fp8_channel"))],
+    "few-tokens": [
+        blocks(("fp8_block", "fp8_block"), ("mxfp4", "bf16"), ("int4", "fp8_channel")),
+        single_tokens("nvfp4", "fp8_block-trtllm"),
+    ],
     "batched-lora": [serving("bf16", "fp8_block", "mxfp4")],
     "route-quantize-comm": [routers, quantizers, masked_quantizer, all_reduces],
 }

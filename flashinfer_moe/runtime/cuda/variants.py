@@ -54,8 +54,9 @@ def variants_with_hooks(shape: LayerShape) -> list[Variant]:
 
 def variants_for_block(shape: LayerShape, shared: LayerShape | None) -> list[Variant]:
     """What `moe_block` launches beyond the variants of its parts."""
-    batch = Batch(shape, 1, block=BlockShape(shared))
-    return list(few_tokens.plan(batch).variants) if few_tokens.takes(batch) else []
+    counts = range(1, few_tokens.MOST_TOKENS + 1)
+    batches = (Batch(shape, tokens, block=BlockShape(shared)) for tokens in counts)
+    return _variants(map(few_tokens.plan, filter(few_tokens.takes, batches)), [])
 
 
 def variants_for_all_sizes(shape: LayerShape) -> list[Variant]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -18,7 +18,8 @@ from flashinfer_moe.runtime.cuda.launches import fields
 from flashinfer_moe.runtime.cuda.plan import Batch, Chunk, Launch, rows_of
 from flashinfer_moe.runtime.cuda.shape import LayerShape
 
-_UP_WARPS_PER_SM = 16  # enough loads in flight, and all still fit in one wave
+_WARPS_PER_SM = 16  # enough loads in flight, and all still fit in one wave
+_MOST_WARPS_PER_SM = 24  # of a down kernel that is not light
 _MOST_UP_PARTS = 8
 _LEAD_STEPS = 8
 
@@ -35,7 +36,7 @@ class Projection:
     def gemv(self) -> Gemv:
         shape, groups = self.shape, self.shape.groups(self.is_up)
         layout = shape.up_layout if self.is_up else shape.down_layout
-        options = groups is not None and groups.zero_points, layout.shuffle > 0
+        options = groups is not None and groups.zero_points, layout.shuffle > 0, layout.k_blocked
         intermediate = Format.BF16 if shape.format.quantized else shape.format
         if not self.is_up:
             cast = self._cast(shape.static_activations)
@@ -132,7 +133,7 @@ def up_parts(batch: Batch) -> int:
     """How many warps share a tile of the up kernel."""
     each = projections(batch, is_up=True)
     tiles = batch.tokens * sum(step.tiles * step.shape.slots for step in each)
-    parts = _UP_WARPS_PER_SM * batch.multiprocessors // tiles
+    parts = _WARPS_PER_SM * batch.multiprocessors // tiles
     return max(min(parts, _MOST_UP_PARTS, each[0].steps), 1)
 
 
@@ -175,8 +176,20 @@ def _down_warps(batch: Batch) -> list[int]:
     return [min(step.shape.slots * step.parts, kernels.MAX_WARPS) for step in steps]
 
 
+def _is_crowded(batch: Batch) -> bool:
+    """Whether some blocks of the down kernel would find no room until others had ended."""
+    routed, *shared = projections(batch, is_up=False)
+    warps, blocks = routed.shape.slots * routed.parts, batch.tokens * routed.tiles
+    if shared or warps > kernels.MAX_WARPS:  # these leave a light kernel too few registers
+        return False
+    # Dequantising takes so long that all blocks should start beside the up kernel.
+    room = _WARPS_PER_SM if batch.shape.dequantizes else _MOST_WARPS_PER_SM
+    return ceil_div(blocks, batch.multiprocessors) * warps > room
+
+
 def _variant(batch: Batch, is_up: bool, bucket: int) -> Variant:
-    routed, *shared = (step.gemv for step in projections(batch, is_up))
+    light = not is_up and _is_crowded(batch)
+    routed, *shared = (replace(step.gemv, light=light) for step in projections(batch, is_up))
     return kernels.gen_gemv_module(routed, shared[0] if shared else None, bucket, batch.shape.arch)
 
 

@@ -17,7 +17,8 @@ from flashinfer_moe.runtime.cuda.shape import LayerShape
 MOST_TOKENS = ROUTER_TOKENS
 _BUCKETS = EXPERT_BUCKETS[:3]  # more experts would not fit the up kernel's registers
 # Of the weights that one token reads. The grouped GEMM streams faster, once it has started.
-_SMALL_BYTES, _MOST_BYTES = 24e6, 160e6
+_SMALL_BYTES, _MOST_BYTES = 80e6, 160e6
+_NARROW = 1024  # every block of the down kernel stages all of a token's intermediates
 
 
 def takes(batch: Batch) -> bool:
@@ -51,6 +52,11 @@ def plans_for_all_sizes(shape: LayerShape) -> Iterator[Plan]:
     if _reads(shape):
         yield from (plan(Batch(replace(shape, routed_experts=n), 1)) for n in _BUCKETS)
         yield plan(Batch(shape, 1, block=BlockShape()))
+        # The down kernel is light on a crowded card, if each of its warps has one slot.
+        yield from (
+            plan(Batch(replace(shape, slots=1, hidden=1024), 1, multiprocessors=n))
+            for n in (1, 1 << 16)
+        )
 
 
 def _most_tokens(batch: Batch) -> int:
@@ -63,11 +69,11 @@ def _most_tokens(batch: Batch) -> int:
         return 0
     if batch.block:
         return MOST_TOKENS if batch.block.shared else 2
-    return 2 if size <= _SMALL_BYTES else 1
+    return 2 if size <= _SMALL_BYTES and shape.intermediate <= _NARROW else 1
 
 
 def _reads(shape: LayerShape) -> bool:
-    """Weights with repacked scales, whatever the order of their rows."""
+    """Weights with repacked scales, whatever the order of their rows and columns."""
     layouts: tuple[Layout, ...] = (shape.up_layout, shape.down_layout)
     aligned = shape.intermediate * shape.format.spec.element.bits % 128 == 0
     return (
@@ -75,6 +81,7 @@ def _reads(shape: LayerShape) -> bool:
         and shape.precision is shape.format.spec.precision
         and shape.all_experts <= _BUCKETS[-1]
         and all(
-            replace(own, shuffle=0) == repacked(shape.format, own.gate_order) for own in layouts
+            replace(own, shuffle=0, k_blocked=False) == repacked(shape.format, own.gate_order)
+            for own in layouts
         )
     )
