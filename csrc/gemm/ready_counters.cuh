@@ -1,4 +1,5 @@
-// Per-expert ready counters: the up GEMM signals the rows it has stored, and the down GEMM waits.
+// Per-expert ready counters: the up GEMM signals the rows it has stored, and the down GEMM or
+// `requantize` waits.
 //
 // Either the down GEMM waits for the whole up GEMM, or, given the counters, only for the expert at
 // hand. Its blocks then fill the multiprocessors that the up GEMM's last tiles leave idle. They
@@ -15,7 +16,7 @@ DEVICE bool has_ready_counters(const GemmParams& params) {
 }
 
 // A consumer warp of the up GEMM. A signal makes it wait for its stores, so it lets tiles pile up,
-// one in each lane, until the down GEMM is about to start.
+// one in each lane, until the next kernel is about to start.
 template <class Gemm>
 struct ReadySignaler {
   const GemmParams& params;

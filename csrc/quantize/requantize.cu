@@ -1,23 +1,39 @@
 // Quantises the up GEMM's result in place, where a scale spans more features than one of its tiles
-// holds.
+// holds. Given ready counters, it fills the multiprocessors that the last tiles leave idle.
+#include "ptx/global.cuh"
 #include "ptx/launch.cuh"
 #include "routing/convert.cuh"
+#include "routing/tile.cuh"
 // The generated Config names the policies above.
 #include "config.cuh"
 
-extern "C" __global__ void __launch_bounds__(256)
-    requantize(const __grid_constant__ ConvertParams params) {
+constexpr int kWarps = 8;
+constexpr int kLeastBlocks = __CUDA_ARCH__ >= 1000 ? 4 : 0;  // for Blackwell, ptxas would spill
+
+extern "C" __global__ void __launch_bounds__(32 * kWarps, kLeastBlocks)
+    requantize(const __grid_constant__ RequantizeParams params) {
   let_next_kernel_start();
-  const int warps = blockDim.x / 32;
-  const int rows = __ldcg(params.row_count);  // routing ended before the up GEMM let this start
-  wait_for_previous_kernel();
-  const int pieces = pieces_of_row<From16Bit<Bf16>, Config::Target>(params);
-  // Backwards: L2 still has the last rows, and the down GEMM will want the first.
-  const int last = rows - 1 - int(blockIdx.x * warps + warp_index());
-  for (int row = last; row >= 0; row -= int(gridDim.x * warps)) {
+  // Routing ended before the up GEMM let this start.
+  const int tiles = __ldcg(params.tile_count), all = tiles * params.tile_blocks;
+  const int early = max(tiles - params.late_tiles, 0) * params.tile_blocks;
+  if (!params.ready_counters) wait_for_previous_kernel();
+  const ConvertParams& convert = params.convert;
+  const int pieces = pieces_of_row<From16Bit<Bf16>, Config::Target>(convert);
+  for (int i = blockIdx.x; i < all; i += gridDim.x) {
+    // Backwards: L2 still has the last rows, and the down GEMM will want the first.
+    const u32 part = i < early ? early - 1 - i : i;
+    const TokenTile tile{__ldcg(&params.tiles[part / params.tile_blocks].bits)};
+    const int place = part % params.tile_blocks * kWarps + warp_index();
+    if (place >= tile.rows()) continue;
+    while (params.ready_counters && load_acquire(params.ready_counters + tile.expert())) {
+      __nanosleep(200);
+    }
     // A warp takes a row's pieces in order, so it overwrites only what it has read.
+    const int row = tile.first_row() + place;
     for (int piece = 0; piece < pieces; ++piece) {
-      Config::Target::convert<From16Bit<Bf16>>(params, row, piece, OneRow(params, row));
+      Config::Target::convert<From16Bit<Bf16>>(convert, row, piece, OneRow(convert, row));
     }
   }
+  // The down GEMM takes the end of this kernel for the end of both.
+  if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }

@@ -89,7 +89,6 @@ DEVICE void lay_out_experts(const SortParams& params, int* starts, RowsOf rows_o
       if (expert == experts - 1) {
         params.totals[0] = end.up_tiles;
         params.totals[1] = end.down_tiles;
-        params.totals[2] = end.rows;
       }
     }
     if (first + blockDim.x >= experts) return;

@@ -39,7 +39,7 @@ _SORT_PARAMS = Struct(
     ("int*", "result_of_slot"),  # the slot's own number, or -1 where it is empty
     ("int*", "token_of_row slot_of_row"),
     (_TILING, "up down"),
-    ("int*", "totals"),  # up tiles, down tiles, rows
+    ("int*", "totals"),  # up tiles, down tiles
     ("int*", "tile_counters"),  # MAX_GEMM_LAUNCHES counters to clear
     ("int*", "ready_counters"),  # by expert: how often the up GEMM's warps have yet to signal
     ("int", "tile_signals"),  # how often they do for one tile of tokens
@@ -50,12 +50,20 @@ CONVERT_PARAMS = Struct(
     "ConvertParams",
     ("const u8*", "source source_scales"),  # the scales are those of MXFP8 and NVFP4 sources
     ("const float*", "static_scale"),
-    ("const int*", "row_count"),  # requantize: in place of `rows`
     ("u8*", "target"),
     ("float*", "target_scales"),
     ("i64", "source_stride target_stride"),  # bytes
     ("int", "rows columns"),
     ("int", "first_row swizzled_scales"),  # of `source_scales`, which is not cut into chunks
+)
+REQUANTIZE_PARAMS = Struct(
+    "RequantizeParams",
+    (CONVERT_PARAMS, "convert"),
+    ("const struct TokenTile*", "tiles"),  # the up GEMM's
+    ("const int*", "tile_count"),
+    ("int*", "ready_counters"),  # optional
+    ("int", "tile_blocks"),
+    ("int", "late_tiles"),  # which the up GEMM may still be at
 )
 ROUTE_PARAMS = Struct(
     "RouteParams",
@@ -172,7 +180,7 @@ def gen_batches_module(arch: str, source: Format, conversion: Conversion) -> Var
 def gen_requantize_module(conversion: Conversion, arch: str) -> Variant:
     name = f"requantize_{short_name(arch)}_to_{conversion.name.lower()}"
     return gen_variant(
-        name, arch, "quantize/requantize.cu", CONVERT_PARAMS, {"target": conversion.value}
+        name, arch, "quantize/requantize.cu", REQUANTIZE_PARAMS, {"target": conversion.value}
     )
 
 

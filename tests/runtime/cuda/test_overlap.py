@@ -1,5 +1,6 @@
 """Kernels that run side by side give the bits of kernels that wait for each other."""
 
+import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -57,8 +58,10 @@ def test_when_kernels_interleave(sizes, tokens, overlaps, slabs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "fp8_block", "nvfp4"])
-@pytest.mark.parametrize("tokens", [40, 1500])
+@pytest.mark.parametrize(
+    ("format", "tokens"),
+    [*itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500]), ("fp8_channel", 4000)],
+)
 def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
     """Only a graph launches closely enough, and only differing calls show a stale row."""
     experts = random_experts(format, device="cuda", experts=160, hidden=2048, intermediate=256)
@@ -69,7 +72,10 @@ def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
         Call(Tokens(x), experts, Logits(logits, fm.Routing(8)), x.dtype, workspace=scratch)
         for x, logits in (random_inputs(tokens, experts) for _ in range(4))
     ]
-    in_turn = {"gemms_overlap": lambda *_: False, "slabs": lambda b: [range(b.shape.hidden)]}
+    in_turn = {
+        "ends_expert_by_expert": lambda *_: False,
+        "slabs": lambda b: [range(b.shape.hidden)],
+    }
     with (
         mock.patch.multiple(grouped, **in_turn),
         mock.patch.object(prepared, "make_plan", grouped.plan),

@@ -187,20 +187,29 @@ def table_units(batch: Batch) -> Launch:
     return Launch(fp4.gen_table_units_module(shape.format, shape.arch), grid, argument)
 
 
-def requantize(batch: Batch, conversion: Conversion) -> Launch:
-    shape = batch.shape
+def requantize(up: Projection, overlaps: bool) -> Launch:
+    shape, warps = up.batch.shape, kernels.REQUANTIZE_THREADS // 32
+    tile_blocks = ceil_div(up.gemm.tile.tokens, warps)
 
     def argument(chunk: Chunk) -> Fields:
+        at = chunk.scratch
         return {
-            **dict.fromkeys(("source", "target"), chunk.scratch["activations"]),
-            **dict.fromkeys(("source_stride", "target_stride"), activation_stride(shape)),
-            "target_scales": chunk.scratch["activation_scales"],
-            "row_count": chunk.scratch["totals"].plus(8),
-            "columns": shape.intermediate,
+            "convert": {
+                **dict.fromkeys(("source", "target"), at["activations"]),
+                **dict.fromkeys(("source_stride", "target_stride"), activation_stride(shape)),
+                "target_scales": at["activation_scales"],
+                "columns": shape.intermediate,
+            },
+            "tiles": at["up_tiles"],
+            "tile_count": at["totals"],
+            "ready_counters": at["ready_counters"] if overlaps else None,
+            "tile_blocks": tile_blocks,
+            "late_tiles": overlaps * ceil_div(up.grid.blocks, up.weight_tiles),
         }
 
-    grid = _grid_of_warps(_rows_to_cover(batch), kernels.REQUANTIZE_THREADS)
-    return Launch(kernels.gen_requantize_module(conversion, shape.arch), grid, argument)
+    blocks = min(up.most_tiles * up.gemm.tile.cluster * tile_blocks, _rows_to_cover(up.batch))
+    variant = kernels.gen_requantize_module(operands(shape, up.gemm.tile).requantize, shape.arch)
+    return Launch(variant, Grid(blocks, kernels.REQUANTIZE_THREADS), argument)
 
 
 def finalize(batch: Batch, slab: range) -> Launch:

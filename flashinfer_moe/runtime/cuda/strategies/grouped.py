@@ -53,15 +53,16 @@ def projections(batch: Batch) -> tuple[gemm.Projection, gemm.Projection]:
 
 
 def after_sort(up: gemm.Projection, down: gemm.Projection) -> list[Launch]:
-    batch = up.batch
-    requantize = operands(batch.shape, up.gemm.tile).requantize
-    overlaps = requantize is Conversion.NONE and gemms_overlap(batch, up.gemm.tile)
+    batch, tile = up.batch, up.gemm.tile
+    requantize, overlaps = operands(batch.shape, tile).requantize, gemms_overlap(batch, tile)
     launches = [routing.gather_fp4(up)] if batch.shape.w4a4 else []
     if finds_units(batch.shape):
         launches.append(routing.table_units(batch))
-    launches.append(gemm.up(up, overlaps))
-    if requantize is not Conversion.NONE:
-        launches.append(routing.requantize(batch, requantize))
+    if requantize is Conversion.NONE:
+        launches.append(gemm.up(up, overlaps))
+    else:
+        signals = ends_expert_by_expert(batch, tile)
+        launches += gemm.up(up, signals), routing.requantize(up, signals)
     for index, slab in enumerate(slabs(batch)):
         launches.append(gemm.down(down, overlaps, requantize, slab, index))
         if batch.finalize:
@@ -74,7 +75,7 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
     token_bytes = operand_bytes(shape, shape.hidden)
     by_slot = ("placements", "slot_weights", "result_of_slot", "token_of_row", "slot_of_row")
     return {
-        "totals": 12,
+        "totals": 8,
         "tile_counters": 4 * MAX_GEMM_LAUNCHES,
         "ready_counters": 4 * shape.experts,
         **dict.fromkeys(("up_tiles", "down_tiles"), 8 * (slots // 8 + 2 * shape.experts)),
@@ -95,15 +96,19 @@ def plans_for_all_sizes(shape: LayerShape) -> Iterator[Plan]:
     yield from (plan(Batch(replace(shape, routed_experts=size), 1)) for size in EXPERT_BUCKETS)
 
 
+def ends_expert_by_expert(batch: Batch, up_tile: Tile) -> bool:
+    """Whether the next kernel can start on the first experts before the up GEMM has ended."""
+    up, _ = tiles.problems(batch.shape, batch.likely_tokens)
+    several_waves = up.waves(up_tile) > up_tile.resident  # in one, all experts end together
+    return several_waves and hardware(batch.shape.arch).dependent_launch
+
+
 def gemms_overlap(batch: Batch, up_tile: Tile) -> bool:
-    """Whether the down GEMM can start on the first experts before the up GEMM has ended."""
     shape, tokens = batch.shape, batch.tokens
     # Some inputs of the up GEMM lie where the down GEMM writes.
     reads_results = batch.expected is None and input_buffer(shape, tokens, up_tile) == "results"
-    if reads_results or not hardware(shape.arch).dependent_launch:
-        return False
-    up, _ = tiles.problems(shape, batch.likely_tokens)
-    return up.waves(up_tile) > up_tile.resident  # in one wave, all experts end together
+    is_next = operands(shape, up_tile).requantize is Conversion.NONE
+    return is_next and not reads_results and ends_expert_by_expert(batch, up_tile)
 
 
 def slabs(batch: Batch) -> list[range]:
