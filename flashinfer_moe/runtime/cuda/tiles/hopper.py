@@ -41,8 +41,8 @@ def _tall(problem: Problem, tile: Tile) -> bool:
 
 
 def _full(problem: Problem, tile: Tile) -> bool:
-    """Tokens on M are padded to a multiple of 64."""
-    return problem.mean >= 160
+    """Tokens on M are padded to a multiple of 64. They pay once the other tiles overflow."""
+    return problem.typical > (192 if problem.is_up else 120)
 
 
 def _several(problem: Problem, tile: Tile) -> bool:
@@ -75,6 +75,11 @@ def _one_wave(problem: Problem, tile: Tile) -> bool:
 
 def _several_waves(problem: Problem, tile: Tile) -> bool:
     return problem.waves(tile) >= 1
+
+
+def _few_waves(problem: Problem, tile: Tile) -> bool:
+    """With two blocks on a multiprocessor they would be one, whose experts all end together."""
+    return 1 < problem.waves(tile) <= 2
 
 
 def _many_waves(problem: Problem, tile: Tile) -> bool:
@@ -127,6 +132,7 @@ ROWS = [
     # Memory is the limit. The room to spare is for a popular expert.
     Row(_DIRECT, BOTH, _MEDIUM, Tile(96, 2)),
     Row(_BLOCK, UP, _MEDIUM, Tile(96, 2, 2), (_many_waves,)),
+    Row(_BLOCK, UP, (32, 64), Tile(64, 2), (_few_waves,)),
     Row(_BLOCK, BOTH, _MEDIUM, Tile(64, 1, 2, resident=2)),
     Row(_DEQUANTIZED, BOTH, _MEDIUM, Tile(64, 4, steps=2)),
     Row(_DEQUANTIZED, BOTH, (32, 64), Tile(64, 2, 2, steps=2), None),
