@@ -59,7 +59,7 @@ def spell(value: object) -> tuple[str, list[Tensor]]:
 
 def unflatten(inputs: Any, integers: Any, floats: Any, form: str, *written: Tensor) -> Any:
     """The constructors run again, and so do their checks."""
-    leaves = {"tensor": inputs, "int": integers, "float": floats, "written": written}
+    leaves = {"tensor": inputs, "int": integers or (), "float": floats or (), "written": written}
     words = iter(form.split())
     return _build(next(words), words, {word: iter(values) for word, values in leaves.items()})
 
@@ -74,10 +74,14 @@ def named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
 
 
 def define_op(
-    name: str, returns: str, real: Callable[..., Any], fake: Callable[[Any], Any] | None = None
+    name: str,
+    returns: str,
+    real: Callable[..., Any],
+    fake: Callable[[Any], Any] | None = None,
+    schema: str = _SCHEMA,
 ) -> None:
     """`real` takes what `flatten` gives, and `fake`, if there are results, what was flattened."""
-    _LIBRARY.define(f"{name}({_SCHEMA}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(f"{name}({schema}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     register_fake = torch.library.register_fake(f"flashinfer_moe::{name}", lib=_LIBRARY)
     register_fake(lambda *flat: fake and fake(unflatten(*flat)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe.core import flat
-from flashinfer_moe.dispatch.paths import Request, dispatch
+from flashinfer_moe.dispatch.paths import Request, dispatch, run_flat
 
 Build = Callable[..., Request[Any]]
 
@@ -54,5 +54,14 @@ def _record(form: str, inputs: tuple[Any, ...], out: Any, workspace: Any, *flags
         if flag is not True and flag is not False:
             return None
         form += " True" if flag else " False"
-    torch.ops.flashinfer_moe.moe(tensors, [], [], form, *written)
+    torch.ops.flashinfer_moe.moe_unbuilt(tensors, form, *written)
     return out
+
+
+def _run_recorded(inputs: list[Tensor], form: str, *written: Tensor) -> None:
+    run_flat(inputs, None, None, form, *written)
+
+
+# Its numbers are all spelt out in `form`. Each argument of an op costs host time, given or not.
+_SCHEMA = "Tensor[] inputs, str form, Tensor(a!) out, Tensor(b!)? workspace=None"
+flat.define_op("moe_unbuilt", "()", _run_recorded, schema=_SCHEMA)
