@@ -28,11 +28,16 @@ _SLOTS, _RANKS = 8, 8
 _CALLS, _ROUNDS, _CHECKED_TOKENS = 2, 7, 128
 
 
+def in_block_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Elements and scales."""
+    blocks = x.float().unflatten(-1, (-1, 128))
+    scales = blocks.abs().amax(-1) / 448
+    return (blocks / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn), scales
+
+
 def dispatch(workload: Workload, x: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
     """The tokens, their scales, and the weights and ids of their slots."""
-    blocks = x.float().unflatten(1, (-1, 128))
-    scales = blocks.abs().amax(2) / 448
-    data = (blocks / scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
+    data, scales = in_block_fp8(x)
     weights, ids = ops.route(logits, workload.routing)
     foreign, order = (0, _SLOTS - ids.shape[1]), torch.rand(len(x), _SLOTS).argsort().to(x.device)
     weights, ids = F.pad(weights, foreign), F.pad(ids, foreign, value=workload.experts.num_experts)

@@ -16,6 +16,10 @@ from vllm import distributed
 from vllm.config import CompilationConfig, SchedulerConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe import (
+    BatchedDeepGemmExperts,
+)
+from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -61,10 +65,35 @@ def build_dispatched(workload: Workload, backend: str) -> Callable[..., Tensor]:
     own, local = moe.routed_experts, workload.experts.num_experts
     places = torch.tensor([*range(local), -1], dtype=torch.int32, device=workload.experts.device)
     return lambda x, scales, weights, ids: in_context(
-        own.quant_method.moe_kernel._fused_experts,
+        own.quant_method.moe_kernel.impl._fused_experts,
         *(torch.bfloat16, x, scales, own.w13_weight, own.w2_weight, weights, ids),
         *(own.activation, len(places), local, places, False, None),
     )
+
+
+def build_batched(workload: Workload, capacity: int) -> Callable[..., Tensor]:
+    """DeepGEMM's batched experts, on FP8 batches with their scales, counts and expected count."""
+    moe, in_context = _layer(workload, "deep_gemm")
+    own, local = moe.routed_experts, workload.experts.num_experts
+    config = own.quant_method.moe_quant_config
+    batched = BatchedDeepGemmExperts(own.moe_config, config, capacity, num_dispatchers=1)
+    ids = own.w2_weight.new_zeros(capacity, 1, dtype=torch.int64)
+    sizes = (capacity, *own.w13_weight.shape[1:], 1, local, local, None, own.activation)
+    shapes = batched.workspace_shapes(*sizes)
+    *scratch, out = (
+        torch.empty(shape, dtype=torch.bfloat16, device=ids.device) for shape in shapes
+    )
+
+    def run(x: Tensor, scales: Tensor, counts: Tensor, expected: int) -> Tensor:
+        batched.estimate_expected_m = lambda **_: max(expected, 16)  # as an engine would tell it
+        in_context(
+            batched.apply,
+            *(out, x, own.w13_weight, own.w2_weight, None, ids, own.activation, local, None),
+            *(scales, None, *scratch, ExpertTokensMetadata(counts, None), False),
+        )
+        return out
+
+    return run
 
 
 def _layer(workload: Workload, backend: str) -> tuple[Any, Callable[..., Tensor]]:
