@@ -25,7 +25,7 @@ def pretend_card(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("arch", "count"), [("", None), ("8.0", 18), ("12.0", 23)])
+@pytest.mark.parametrize(("arch", "count"), [("", None), ("8.0", 30), ("12.0", 37)])
 def test_every_format_passes(arch, count, cli, run_as):
     run_as(arch)
     checks = json.loads(cli("selftest", "--json").out)["checks"]

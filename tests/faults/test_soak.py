@@ -27,16 +27,23 @@ ROUTING = fm.Routing(top_k=4)
 
 def mixed_calls():
     calls = []
-    for format in ("bf16", "fp8_tensor", "fp8_block", "nvfp4"):
-        experts = random_experts(format, device="cuda")
+    formats = {"bf16": None, "fp8_tensor": None, "fp8_block": None, "int4": "fp8", "nvfp4": None}
+    for format, input_dtype in formats.items():
+        experts = random_experts(format, device="cuda", input_dtype=input_dtype)
         for tokens in (1, 37, 600):
             x, logits = random_inputs(tokens, experts)
             calls.append(partial(fm.moe, x, logits, experts, ROUTING))
-        calls.append(partial(fm.routed_moe, x, *random_choices(600, 4, device="cuda"), experts))
+        routed = partial(fm.routed_moe, x, *random_choices(600, 4, device="cuda"), experts)
+        calls.append(routed)
+    addend, router = x.new_ones(600, 4, experts.w13.rows), x[:8].clone()
+    counts = torch.full([8], 75, dtype=torch.int32, device="cuda")
     trtllm, arguments = trtllm_call(Problem("fp8_block", "fp8_block"))
     b12x = on("cuda", b12x_tensors(Problem("nvfp4")))
     return [
         *calls,
+        partial(routed, up_addend=addend),
+        partial(fm.batched_moe, x.view(8, 75, -1), counts, experts),
+        partial(fm.moe_block, x[:1], router, experts, ROUTING),
         partial(fm.route, logits, ROUTING),
         partial(fm.mxfp4_quantize, x),
         partial(trtllm, **on("cuda", arguments)),

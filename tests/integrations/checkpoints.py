@@ -234,11 +234,11 @@ def _model(family, experts):
         hidden_size=experts.hidden_size,
         intermediate_size=experts.intermediate_size,
         num_hidden_layers=1,  # its rounding could tip the choices of a second one
-        num_attention_heads=4,
+        num_attention_heads=experts.hidden_size // 64 if family == "olmoe" else 4,  # its norms ask
         num_key_value_heads=2,
         head_dim=64,
         num_experts_per_tok=TOP_K,
-        **{"num_local_experts": EXPERTS} if family == "gpt_oss" else sizes,
+        **{"num_local_experts": EXPERTS, "swiglu_limit": 7.0} if family == "gpt_oss" else sizes,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
