@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from flashinfer_moe import Routing, batched_moe
-from flashinfer_moe.benchmarking import Rates, Workload, token_errors
-from flashinfer_moe.tuning.timing import time_in_turns
+from flashinfer_moe.benchmarking import Rates, Workload
 from scripts.benchmark.__main__ import checkpoint_workload, describe_case
-from scripts.benchmark.dispatched import in_block_fp8
+from scripts.benchmark.dispatched import check_and_time, in_block_fp8
 from scripts.benchmark.standings import OURS
 
-_CALLS, _ROUNDS = 4, 7
+_CALLS = 4
 
 
 def ours(workload: Workload, x: Tensor, scales: Tensor, counts: Tensor, expected: int) -> Tensor:
@@ -39,17 +38,8 @@ def race(
     x = torch.randn(len(counts), capacity, experts.hidden_size, device=experts.device).bfloat16()
     data, scales = in_block_fp8(x)
     arguments = data, scales.mT.contiguous().mT, counts, mean  # DeepEP's scales lie by block
-    exact, replays = workload.exact(x[:, 0], torch.eye(len(x), device=x.device)), []
-    for name, forward in forwards.items():
-        error = token_errors(forward(*arguments)[:, 0], exact).max()
-        if not error <= workload.tolerance:
-            raise SystemExit(f"{name} gave a wrong result: a token is off by {error:.2%}")
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(_CALLS):
-                forward(*arguments)
-        replays.append(graph.replay)
-    times = time_in_turns(replays, experts.device, _ROUNDS, warmup=2)
-    return {name: us / _CALLS for name, us in zip(forwards, times, strict=True)}
+    exact = workload.exact(x[:, 0], torch.eye(len(x), device=x.device))
+    return check_and_time(forwards, workload, [arguments] * _CALLS, (slice(None), 0), exact)
 
 
 def floor_us(workload: Workload, tokens: int, rates: Rates) -> float:

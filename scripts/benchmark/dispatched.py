@@ -8,8 +8,9 @@ its DeepGEMM experts run on the same inputs.
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,22 +52,34 @@ def ours(workload: Workload, x: Tensor, scales: Tensor, weights: Tensor, ids: Te
     return y
 
 
+def check_and_time(
+    forwards: dict[str, Callable[..., Tensor]],
+    workload: Workload,
+    calls: Sequence[Sequence[Any]],
+    checked: Any,
+    exact: Tensor,
+) -> dict[str, float]:
+    """Microseconds for a call. The first one's result, indexed by `checked`, must be `exact`."""
+    replays = []
+    for name, forward in forwards.items():
+        error = token_errors(forward(*calls[0])[checked], exact).max()
+        if not error <= workload.tolerance:
+            raise SystemExit(f"{name} gave a wrong result: a token is off by {error:.2%}")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for arguments in calls:
+                forward(*arguments)
+        replays.append(graph.replay)
+    times = time_in_turns(replays, workload.experts.device, _ROUNDS, warmup=2)
+    return {name: us / len(calls) for name, us in zip(forwards, times, strict=True)}
+
+
 def race(
     forwards: dict[str, Callable[..., Tensor]], workload: Workload, tokens: int, skew: float
 ) -> dict[str, float]:
     inputs = [workload.inputs(tokens, seed, skew) for seed in range(_CALLS)]
-    arrived = [dispatch(workload, *pair) for pair in inputs]
-    exact, replays = workload.exact(*(part[:_CHECKED_TOKENS] for part in inputs[0])), []
-    for name, forward in forwards.items():
-        error = token_errors(forward(*arrived[0])[:_CHECKED_TOKENS], exact).max()
-        if not error <= workload.tolerance:
-            raise SystemExit(f"{name} gave a wrong result: a token is off by {error:.2%}")
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for arguments in arrived:
-                forward(*arguments)
-        replays.append(graph.replay)
-    times = time_in_turns(replays, workload.experts.device, _ROUNDS, warmup=2)
-    return {name: us / _CALLS for name, us in zip(forwards, times, strict=True)}
+    arrived, checked = [dispatch(workload, *pair) for pair in inputs], slice(_CHECKED_TOKENS)
+    exact = workload.exact(*(part[checked] for part in inputs[0]))
+    return check_and_time(forwards, workload, arrived, checked, exact)
 
 
 @torch.no_grad()
