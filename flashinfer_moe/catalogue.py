@@ -209,12 +209,10 @@ def _variants_like(name: str, arch: str) -> Iterator[Variant]:
         s for f in formats for s in _common_shapes(arch, f, activations or [ActivationKind.SWIGLU])
     ]
     if name.startswith("gemv_"):
+        shuffle, blocked = 16 * ("_shuffled" in name), "_blocked" in name
         for shape in _in_all_dtypes(shapes):
-            for shuffle in (0, 16):
-                layout = replace(
-                    repacked(shape.format), shuffle=shuffle, k_blocked="_blocked" in name
-                )
-                yield from variants_for_all_sizes(_in_layout(shape, layout))
+            layout = replace(repacked(shape.format), shuffle=shuffle, k_blocked=blocked)
+            yield from variants_for_all_sizes(_in_layout(shape, layout))
         return
     for shape in _in_all_dtypes(shapes):
         if shape.quantized_tokens:  # they change no GEMM
