@@ -26,7 +26,7 @@ _QUEUE_WORDS = 8192
 _HEADER = struct.Struct("7I4xQQI4x" + "I4x3I52x" * 2 + "Q48x")
 _STREAM_AT, _ATTRIBUTES_AT, _POINTER_AT, _CONFIG_BYTES = 32, 40, 200, 56
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
-_STREAM, _BLOCK = -2, -1  # these follow the caller's addresses
+_ZERO, _STREAM, _BLOCK = -3, -2, -1  # these follow the caller's addresses
 
 
 class Late(NamedTuple):
@@ -79,10 +79,12 @@ class Chain:
             self._tensor_maps += [(data + at, late) for at, late in argument.tensor_maps]
             self._launches.append((start, kernel, grid))
         self._device_index = self._launches[0][1].device_index
-        self._words = np.frombuffer(bytes(block), np.int64)
-        positions, self._bases, self._offsets = np.array(pointers, np.int64).T.copy()
-        self._positions = positions // 8
-        self.nbytes = len(block) + 32 * len(pointers) + 512 * len(self._launches)
+        # Each word is its own value plus one of the late addresses, or else plus zero.
+        self._words = np.frombuffer(block, np.int64)
+        self._bases = np.full(len(self._words), _ZERO)
+        for at, base, offset in pointers:
+            self._bases[at // 8], self._words[at // 8] = base, offset
+        self.nbytes = 2 * len(block) + 512 * len(self._launches)
 
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         """From any thread, in the current context if that is one of the kernels' device."""
@@ -97,9 +99,9 @@ class Chain:
         cuda, size = _api(), len(self._words)
         if size > _QUEUE_WORDS:
             queue = _Queue(size)
-        words, block = queue.words, queue.address
-        words[:size] = self._words
-        words[self._positions] = np.array([*addresses, stream, block])[self._bases] + self._offsets
+        block = queue.address
+        late = np.array([*addresses, 0, stream, block], np.int64)
+        np.add(late.take(self._bases), self._words, queue.words[:size])
         for at, (base, offset) in self._tensor_maps:
             if status := cuda.cuTensorMapReplaceAddress(block + at, addresses[base] + offset):
                 raise CudaError(f"{driver.api().CUresult(status).name} on moving a tensor map")

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 LIMIT_VARIABLE = "FLASHINFER_MOE_MAX_WORKSPACE_MB"
+_LIMIT_KEY, _VARIABLES = os.environ.encodekey(LIMIT_VARIABLE), vars(os.environ)["_data"]
 
 
 def limit_setting() -> str:
-    return os.environ.get(LIMIT_VARIABLE, "")
+    """Every call asks, and `os.environ.get` takes microseconds to find that a name is unset."""
+    return os.environ[LIMIT_VARIABLE] if _LIMIT_KEY in _VARIABLES else ""
 
 
 def has_kernels(tensor: Tensor) -> bool:
