@@ -35,6 +35,8 @@ struct WeightFormat {
   static constexpr bool kZeroPoints = false;  // each follows its scale, as one more column of them
   static constexpr bool kOwnGroups = false;   // a weight's groups may be larger than kGroupSize
   static constexpr bool kZeroCodeIsZero = true;
+  // Its scales round nothing, so a GEMV may leave them to `scale_sums`, and spare the codes.
+  static constexpr bool kScalesSums = false;
   // A quad's lanes share their groups. So lane i reads that of row i alone, and makes its table.
   static constexpr bool kQuadTables = false;
 
@@ -60,22 +62,35 @@ struct Nvfp4W4a4Weights : Mxfp4W4a4Weights {
 
 // A dequantised format has two steps: `pair(codes, i)` gives the unscaled columns i and i + 4 of a
 // run of eight, and `scale(fragments, scales)` applies two rows' scales, one in each half.
-struct Nvfp4Weights : WeightFormat<Path::kDequantized, 4> {
+struct E2m1Weights : WeightFormat<Path::kDequantized, 4> {
+  // Unscaled codes are worth 2^-126. The input and the sums each make up for half of that.
+  static constexpr bool kScalesSums = true;
+  static constexpr float kBoost = 0x1p63f;
+
+  static DEVICE u32 pair(const u32* codes, int i) { return e2m1_pair(codes[0], i); }
+};
+
+struct Nvfp4Weights : E2m1Weights {
   static constexpr int kGroupSize = 16;
   // The largest scale, 448, stays finite times 2^119, which leaves 2^7 of the codes' 2^126.
   static constexpr float kCorrection = 0x1p7f;
 
-  static DEVICE u32 pair(const u32* codes, int i) { return e2m1_pair(codes[0], i); }
   static DEVICE void scale(Fragments& fragments, u32 scales) {
     const u32 exact = Bf16::multiply(e4m3_pair(scales), Bf16::power_of_two_pair(120));
     fragments.multiply(Bf16::multiply(exact, Bf16::power_of_two_pair(119)));
   }
+  static DEVICE float scale_sums(const float (&sums)[2], u32 bytes) {
+    const float2 scales = E4m3::unpack(bytes);
+    return (sums[0] * scales.x + sums[1] * scales.y) * kBoost;
+  }
 };
 
-struct Mxfp4Weights : WeightFormat<Path::kDequantized, 4> {
-  static DEVICE u32 pair(const u32* codes, int i) { return e2m1_pair(codes[0], i); }
+struct Mxfp4Weights : E2m1Weights {
   static DEVICE void scale(Fragments& fragments, u32 scales) {
     scale_by_ue8m0<126>(fragments, scales);
+  }
+  static DEVICE float scale_sums(const float (&sums)[1], u32 byte) {
+    return sums[0] * kBoost * Ue8m0::to_float(byte);
   }
 };
 

@@ -53,7 +53,10 @@ class Dot {
       scales_[lower] += expert * params_.weights.scales_per_expert;
     }
 #pragma unroll
-    for (int i = 0; i < Gemv::kDepth; ++i) load(i, first_step_ + i);
+    for (int i = 0; i < Gemv::kDepth; ++i) {
+      load(i, first_step_ + i);
+      __syncwarp();  // or ptxas puts these loads last, and out of order
+    }
     terms_.load(params_.epilogue, params_.weights, expert,
                 [&](int lower) { return stored_row(lower); });
   }
@@ -76,9 +79,11 @@ class Dot {
       }
     }
     const auto result = [&](int lower) {
-      constexpr float kCorrection = Format::kCorrection * Multiplier::kCorrection;
+      constexpr float kCorrection =
+          Format::kScalesSums ? 1 : Format::kCorrection * Multiplier::kCorrection;
+      const float sum = sum_over_lanes<Format::kScalesSums ? 4 : 1>(accum[2 * lower]);
       const float2 line = terms_.line(params_.epilogue, lower, lower == 0, kCorrection);
-      return accum[2 * lower] * (factor * input.row_scale()) * line.x + (first_step_ ? 0 : line.y);
+      return sum * (factor * input.row_scale()) * line.x + (first_step_ ? 0 : line.y);
     };
     return {result(0), result(1)};
   }
@@ -138,9 +143,11 @@ class Dot {
   }
 
   DEVICE void multiply_step(const Step& weights, const StagedInput<Gemv>& input, int step,
-                            float (&accum)[4]) const {
+                            float (&accum)[4]) {
     const uint4* chunks = reinterpret_cast<const uint4*>(input.values_of(step)) + lane_index() % 4;
-    if constexpr (Gemv::kDequantized) {
+    if constexpr (Format::kScalesSums) {
+      multiply_by_lane(weights, chunks, accum);
+    } else if constexpr (Gemv::kDequantized) {
       using Codes = PlainCodes<Format>;
       struct Runs {
         Codes of[kLaneColumns / 16];
@@ -172,6 +179,30 @@ class Dot {
     }
   }
 
+  // One token leaves columns of B to spare. So each lane of a quad gets two for its own codes, with
+  // zeros for the others', and receives sums that have one scale each.
+  DEVICE void multiply_by_lane(const Step& weights, const uint4* chunks, float (&accum)[4]) {
+    const bool supplies = lane_index() / 8 == lane_index() % 4;
+    float partial[kLaneGroups][4] = {};
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const auto pair = [&](int lower, int i) {
+        return Format::pair(&weights.codes[lower].x + word, i);
+      };
+      if (supplies) input_or_zeros_ = chunks[4 * word];
+      multiply_chunk({pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)},
+                     {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, input_or_zeros_,
+                     partial[word * kLaneGroups / 4]);
+    }
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      float sums[kLaneGroups];
+#pragma unroll
+      for (int group = 0; group < kLaneGroups; ++group) sums[group] = partial[group][2 * lower];
+      accum[2 * lower] += Format::scale_sums(sums, weights.scales[lower]);
+    }
+  }
+
   static DEVICE void multiply_chunk(const u32 (&first)[4], const u32 (&second)[4], uint4 input,
                                     float* accum) {
     const u32 b[] = {input.x, input.y, input.z, input.w};
@@ -183,5 +214,6 @@ class Dot {
   int first_feature_, first_step_, end_step_, end_of_loads_;
   const u8 *codes_[2], *scales_[2] = {};
   Step ring_[Gemv::kDepth] = {};
+  uint4 input_or_zeros_ = {};
   RowTerms<Format, 2> terms_;
 };

@@ -45,11 +45,14 @@ struct To16Bit : ByPiece {
 
 // BF16, with each value beside the one four further on, as the dequantiser pairs them. A step's
 // chunks are interleaved, so that the four lanes of a quad read neighbouring ones.
-template <int kLaneChunks>
+template <class Format>
 struct ToPairs : ByPiece {
+  static constexpr int kLaneChunks = 16 / Format::kBits;
+
   template <class Source>
   static DEVICE void convert(const ConvertParams& params, int row, int piece, auto rows) {
-    visit_piece<Source>(params, row, piece, [&](u32 column, const Chunk& chunk) {
+    visit_piece<Source>(params, row, piece, [&](u32 column, Chunk chunk) {
+      if constexpr (Format::kScalesSums) chunk = chunk.times(Format::kBoost);
       const float* values = chunk.values;
       const u32 index = column / 8, within = index % (4 * kLaneChunks);
       const u32 place = index - within + within % kLaneChunks * 4 + within / kLaneChunks;

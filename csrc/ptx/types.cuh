@@ -64,7 +64,7 @@ DEVICE void pin(T (&values)[kCount]) {
 // every pass of a loop. The whole warp must call it.
 DEVICE u32 computed_once(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
-// The maximum over each aligned run of kLanes lanes. The whole warp must call it.
+// Over each aligned run of kLanes lanes. The whole warp must call these.
 template <int kLanes = 32>
 DEVICE float max_over_lanes(float value) {
 #pragma unroll
@@ -74,9 +74,10 @@ DEVICE float max_over_lanes(float value) {
   return value;
 }
 
+template <int kLanes = 32>
 DEVICE float sum_over_lanes(float value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;

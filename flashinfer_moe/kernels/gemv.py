@@ -98,13 +98,13 @@ class Gemv:
             if self.format.spec.groups
             else ""
         )
-        target = self.conversion.value
+        weights, target = f"{camel_case(self.format)}Weights{groups}", self.conversion.value
         if self.conversion is Conversion.NONE:
             target = f"To16Bit<{number}>"
         elif self.conversion is Conversion.DEQUANT_ORDER:
-            target = f"ToPairs<{self.step_columns // 32}>"
+            target = f"ToPairs<{weights}>"
         policies = (
-            f"{camel_case(self.format)}Weights{groups}",
+            weights,
             SOURCES[self.source] if self.activation else f"Intermediates<{number}>",
             target,
             camel_case(self.activation or ActivationKind.IDENTITY),
@@ -158,7 +158,7 @@ def _registers(routed: Gemv, shared: Gemv | None, arch: str) -> int:
     wide_groups = any(gemv.format.group_size >= 32 for gemv in (routed, shared) if gemv)
     if routed.light:
         return 80 if wide_groups else 72 if routed.format.group_size else 64
-    return 96 if routed.activation or wide_groups or routed.k_blocked else 80
+    return 96 if routed.activation or wide_groups or routed.k_blocked else 88 if shared else 80
 
 
 @functools.cache

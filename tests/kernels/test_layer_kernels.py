@@ -7,7 +7,7 @@ import pytest
 from flashinfer_moe.core import ActivationKind, Format, GateOrder, Layout
 from flashinfer_moe.core.formats import InputDtype
 from flashinfer_moe.core.groups import Groups
-from flashinfer_moe.runtime.cuda import variants_for_all_sizes
+from flashinfer_moe.runtime.cuda import variants_for_all_sizes, variants_for_block
 from tests.runtime.cuda.shapes import FORMATS, layer_shape
 from tests.support.compiling import assert_compile_cleanly
 from tests.support.plans import specs_of
@@ -39,6 +39,12 @@ def test_the_widest_tile_with_hooks(format):
 def test_the_other_input_dtype(format):
     shape = layer_shape(format, input_dtype=Format(format).other_input_dtype)
     assert_compile_cleanly(specs_of(shape, 16384).values())
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel", "nvfp4"])
+def test_a_block_with_a_shared_expert(format):
+    shape, shared = (layer_shape(format, sizes=(7168, 256, *rest)) for rest in ((256, 8), (1, 1)))
+    assert_compile_cleanly(v.spec for v in variants_for_block(shape, shared))
 
 
 def test_w4a8_with_a_zero_point_for_every_32_weights():

@@ -17,7 +17,7 @@ from flashinfer_moe.runtime.cuda.shape import LayerShape
 MOST_TOKENS = ROUTER_TOKENS
 _BUCKETS = EXPERT_BUCKETS[:3]  # more experts would not fit the up kernel's registers
 # Of the weights that one token reads. The grouped GEMM streams faster, once it has started.
-_SMALL_BYTES, _MOST_BYTES = 80e6, 160e6
+_TINY_BYTES, _SMALL_BYTES, _MOST_BYTES = 24e6, 80e6, 160e6
 _NARROW = 1024  # every block of the down kernel stages all of a token's intermediates
 
 
@@ -69,7 +69,10 @@ def _most_tokens(batch: Batch) -> int:
         return 0
     if batch.block:
         return MOST_TOKENS if batch.block.shared else 2
-    return 2 if size <= _SMALL_BYTES and shape.intermediate <= _NARROW else 1
+    # Dequantising costs the GEMM more than the GEMV.
+    if size > _SMALL_BYTES or (shape.intermediate > _NARROW and not shape.dequantizes):
+        return 1
+    return 3 if size <= _TINY_BYTES and shape.dequantizes else 2
 
 
 def _reads(shape: LayerShape) -> bool:
