@@ -128,10 +128,13 @@ template <class Gemm>
 class PromotionGather {
  public:
   DEVICE PromotionGather(const GemmParams& params, const WorkTile& work, u32 thread)
-      : params_(params), thread_(thread) {
+      : params_(params), thread_(thread), token_scales_(params.input_scales) {
+    if (Gemm::kIsUp) token_scales_ += work.tokens.expert() * params.input_scale_expert_offset;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = input_row<Gemm>(params, work, thread + pass * Gemm::kGatherThreads);
+      const int token = thread + pass * Gemm::kGatherThreads;
+      sources_[pass] =
+          Gemm::kGathersTokens ? input_row<Gemm>(params, work, token) : work.tokens.row(token);
     }
     const WeightRow<Gemm> row(work, thread / 2 * 64 * Gemm::kBoxes + thread % 2 * 8);
     weight_scales_ =
@@ -139,7 +142,7 @@ class PromotionGather {
   }
 
   DEVICE void load(const Pipeline<Gemm>& pipeline, int k_block) const {
-    const float* column = params_.input_scales + u64(k_block) * params_.input_scale_block_stride;
+    const float* column = token_scales_ + u64(k_block) * params_.input_scale_block_stride;
     const u32 destination = pipeline.scales() + 4 * thread_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -157,7 +160,7 @@ class PromotionGather {
   const GemmParams& params_;
   int thread_;
   u32 sources_[kPasses];
-  const float* weight_scales_;
+  const float *token_scales_, *weight_scales_;
 };
 
 // Block-scaled tokens: threads gather the words of scales that follow each row's codes.

@@ -23,15 +23,22 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kLeastBlocks)
     // Backwards: L2 still has the last rows, and the down GEMM will want the first.
     const u32 part = i < early ? early - 1 - i : i;
     const TokenTile tile{__ldcg(&params.tiles[part / params.tile_blocks].bits)};
-    const int place = part % params.tile_blocks * kWarps + warp_index();
+    const int place = (part % params.tile_blocks * kWarps + warp_index()) * params.warp_rows;
     if (place >= tile.rows()) continue;
     while (params.ready_counters && load_acquire(params.ready_counters + tile.expert())) {
       __nanosleep(200);
     }
+    const int first = tile.first_row() + place, rows = min(tile.rows() - place, params.warp_rows);
+    const int stride = convert.source_stride;
+    for (int byte = stride + 128 * lane_index(); byte < rows * stride; byte += 128 * 32) {
+      prefetch_to_l2(convert.source + first * convert.source_stride + byte);
+    }
     // A warp takes a row's pieces in order, so it overwrites only what it has read.
-    const int row = tile.first_row() + place;
-    for (int piece = 0; piece < pieces; ++piece) {
-      Config::Target::convert<From16Bit<Bf16>>(convert, row, piece, OneRow(convert, row));
+#pragma unroll 1
+    for (int row = first; row < first + rows; ++row) {
+      for (int piece = 0; piece < pieces; ++piece) {
+        Config::Target::convert<From16Bit<Bf16>>(convert, row, piece, OneRow(convert, row));
+      }
     }
   }
   // The down GEMM takes the end of this kernel for the end of both.

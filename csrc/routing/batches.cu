@@ -15,17 +15,6 @@ DEVICE int expert_of(const int* ends, int experts, int row) {
   return expert;
 }
 
-// The GEMM takes two strides, and the caller's scales may have three.
-DEVICE void copy_scales(const BatchesParams& params, int expert, int token) {
-  const i64 place = params.first_token + token - i64{expert} * params.capacity;
-  const float* scales =
-      params.scales + expert * params.scale_strides[0] + place * params.scale_strides[1];
-  for (int block = lane_index(); block < params.scale_columns; block += 32) {
-    params.convert.target_scales[i64{token} * params.scale_columns + block] =
-        scales[block * params.scale_strides[2]];
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(256)
     batches(const __grid_constant__ BatchesParams params) {
   __shared__ int end_rows[kMaxExperts], end_tokens[kMaxExperts];
@@ -45,19 +34,20 @@ extern "C" __global__ void __launch_bounds__(256)
     return ExpertRows{rows, rows};
   });
 
+  // Tokens that stay as they are need only their numbers, and a thread each.
+  constexpr int kLanes = Config::kConverts ? 32 : 1;
   const int pieces =
       Config::kConverts ? pieces_of_row<Config::Source, Config::Target>(params.convert) : 1;
-  const int warps = blockDim.x / 32, all = end_rows[experts - 1] * pieces;
-  for (int i = blockIdx.x * warps + warp_index(); i < all; i += gridDim.x * warps) {
+  const int takers = blockDim.x / kLanes, all = end_rows[experts - 1] * pieces;
+  const int own = Config::kConverts ? warp_index() : threadIdx.x;
+  for (int i = blockIdx.x * takers + own; i < all; i += gridDim.x * takers) {
     const int row = i / pieces, piece = i % pieces, expert = expert_of(end_rows, experts, row);
     const int token = end_tokens[expert] - (end_rows[expert] - row);
-    if (piece == 0 && lane_index() == 0) sort.token_of_row[row] = sort.slot_of_row[row] = token;
+    if (piece + threadIdx.x % kLanes == 0) sort.token_of_row[row] = sort.slot_of_row[row] = token;
     if constexpr (Config::kConverts) {
       ConvertParams convert = params.convert;
       convert.first_row += expert * params.scale_padding;
       Config::Target::convert<Config::Source>(convert, token, piece, OneRow(convert, token));
-    } else if (params.scales) {
-      copy_scales(params, expert, token);
     }
   }
 }

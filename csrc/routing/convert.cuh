@@ -85,22 +85,40 @@ DEVICE int pieces_of_row(const ConvertParams& params) {
   return Target::kWholeRows ? 1 : pieces_in<Source>(params.columns);
 }
 
+// A lane's part of a piece, in registers.
+template <class Source>
+class Piece {
+ public:
+  DEVICE Piece(const ConvertParams& params, int row, int piece) : start_(piece * 256 * kChunks) {
+    if constexpr (requires { Source::load_piece; }) {
+      Source::load_piece(params, row, column(0), chunks_);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) chunks_[i] = load_padded<Source>(params, row, column(i));
+    }
+    __syncwarp();  // the target may be the source
+  }
+
+  template <class Visit>
+  DEVICE void for_each(const ConvertParams& params, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (i == 0 || start_ + 256 * i < params.columns) visit(column(i), chunks_[i]);
+    }
+  }
+
+ private:
+  static constexpr int kChunks = Source::kChunks;
+
+  DEVICE int column(int i) const { return start_ + 256 * i + lane_index() * 8; }
+
+  int start_;
+  Chunk chunks_[kChunks];
+};
+
 template <class Source, class Visit>
 DEVICE void visit_piece(const ConvertParams& params, int row, int piece, Visit visit) {
-  const int start = piece * 256 * Source::kChunks, first = start + lane_index() * 8;
-  Chunk chunks[Source::kChunks];
-  if constexpr (requires { Source::load_piece; }) {
-    Source::load_piece(params, row, first, chunks);
-  } else {
-#pragma unroll
-    for (int i = 0; i < Source::kChunks; ++i)
-      chunks[i] = load_padded<Source>(params, row, first + 256 * i);
-  }
-  __syncwarp();  // the target may be the source
-#pragma unroll
-  for (int i = 0; i < Source::kChunks; ++i) {
-    if (i == 0 || start + 256 * i < params.columns) visit(first + 256 * i, chunks[i]);
-  }
+  Piece<Source>(params, row, piece).for_each(params, visit);
 }
 
 struct ByPiece {
@@ -126,27 +144,31 @@ struct ToScaledRow {
   static DEVICE void convert(const ConvertParams& params, int row, int, auto rows) {
     const int pieces = pieces_in<Source>(params.columns);
     float amax = 0;
-    for (int piece = 0; piece < pieces; ++piece) {
-      visit_piece<Source>(params, row, piece,
-                          [&](int, const Chunk& values) { amax = fmaxf(amax, values.amax()); });
-    }
-    const float scale = E4m3::scale_for(max_over_lanes(amax));
+    const auto measure = [&](int, const Chunk& values) { amax = fmaxf(amax, values.amax()); };
+#pragma unroll 1
+    for (int piece = 1; piece < pieces; ++piece) visit_piece<Source>(params, row, piece, measure);
+    const Piece<Source> held(params, row, 0);  // read last, so that it is read only once
+    held.for_each(params, measure);
+    // Magnitudes are in the order of their bits.
+    const float scale =
+        E4m3::scale_for(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax))));
     if (lane_index() == 0) params.target_scales[row] = scale;
-    for (int piece = 0; piece < pieces; ++piece) {
-      visit_piece<Source>(params, row, piece, [&](int column, const Chunk& values) {
-        if constexpr (kInTableOrder) {
-          const uint2 bytes = values.over_fitted(scale).to_e4m3();
-          // A chunk's halves go apart, each next to that of the chunk 32 columns away.
-          const bool odd = lane_index() & 4;
-          const u32 other = __shfl_xor_sync(kAllLanes, odd ? bytes.x : bytes.y, 4);
-          rows.store(column < round_up(params.columns, kTableColumns),
-                     table_order(odd ? column - 28 : column),
-                     odd ? uint2{other, bytes.y} : uint2{bytes.x, other});
-        } else {
-          rows.store(column < params.columns, column, values.over(scale).to_e4m3());
-        }
-      });
-    }
+    const auto store = [&](int column, const Chunk& values) {
+      if constexpr (kInTableOrder) {
+        const uint2 bytes = values.over_fitted(scale).to_e4m3();
+        // A chunk's halves go apart, each next to that of the chunk 32 columns away.
+        const bool odd = lane_index() & 4;
+        const u32 other = __shfl_xor_sync(kAllLanes, odd ? bytes.x : bytes.y, 4);
+        rows.store(column < round_up(params.columns, kTableColumns),
+                   table_order(odd ? column - 28 : column),
+                   odd ? uint2{other, bytes.y} : uint2{bytes.x, other});
+      } else {
+        rows.store(column < params.columns, column, values.over(scale).to_e4m3());
+      }
+    };
+    held.for_each(params, store);
+#pragma unroll 1
+    for (int piece = 1; piece < pieces; ++piece) visit_piece<Source>(params, row, piece, store);
   }
 };
 using ToTokenFp8 = ToScaledRow<false>;

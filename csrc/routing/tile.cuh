@@ -6,6 +6,8 @@
 
 #include "ptx/types.cuh"
 
+constexpr int kUnitRows = 64;  // see summing/summing.cu
+
 // A run of rows of one expert. It is kept in two words, so that one load fetches it.
 struct TokenTile {
   uint2 bits;

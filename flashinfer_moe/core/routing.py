@@ -179,12 +179,14 @@ class Choices:
 
     If `packed`, each int32 holds `id << 16 | bits of the BF16 weight`. `num_experts` counts those
     that the ids were chosen among. It tells a plan what load to expect, and changes no result.
+    So does `dispatched`: an all-to-all has sent only tokens that have an expert here.
     """
 
     weights: Tensor | None
     ids: Tensor
     packed: bool = False
     num_experts: int | None = None
+    dispatched: bool = False
 
     def __post_init__(self) -> None:
         ids = self.ids

@@ -34,7 +34,7 @@ UNITS_PARAMS = Struct(
 CHECK_PARAMS = Struct("CheckParams", ("u32*", "mismatches"))
 CHECKS = ("conversion to E2M1", "NVFP4 MMA", "MXFP4 MMA")
 
-UNITS_THREADS = 1024
+UNITS_IN_FLIGHT = 12  # loads of 16 bytes, for each thread
 GATHER_THREADS = 256
 GATHER_ROWS = 4  # of one block
 CHECK_THREADS = 32
@@ -60,7 +60,7 @@ def gen_table_units_module(format: Format, arch: str) -> Variant:
     config: dict[str, Setting] = {
         "scale_bytes": scale.bits // 8,
         "log2_units": units.bit_length() - 1,
-        "threads": UNITS_THREADS,
+        "in_flight": UNITS_IN_FLIGHT,
     }
     name = f"units_{short_name(arch)}_{format.value}"
     return gen_variant(name, arch, "quantize/units.cu", UNITS_PARAMS, config)

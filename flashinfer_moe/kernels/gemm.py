@@ -68,6 +68,7 @@ GEMM_PARAMS = Struct(
     ("const float*", "slot_scales"),  # optional: routing weights that apply to the input
     ("u8*", "output"),  # up: by row; down: by slot
     ("float*", "output_scales"),  # block FP8: [features / 128, output_scale_stride]
+    ("i64", "input_scale_expert_offset"),  # in the batched form, beyond the rows' own
     ("u32", "input_stride output_stride"),  # bytes
     ("u32", "input_scale_row_stride input_scale_block_stride output_scale_stride"),
     ("int", "input_bytes"),  # of one row

@@ -46,6 +46,15 @@ _SORT_PARAMS = Struct(
     ("int", "first_slot"),  # of this chunk of the batch
     ("int", "blocks block_tokens sorts_in_route"),
 )
+# The summing down GEMM takes a span of tokens at a time, each with its own tiles.
+SPAN_PARAMS = Struct(
+    "SpanParams",
+    ("TokenTile*", "tiles"),
+    ("int*", "tile_counts"),
+    ("int*", "unfinished"),  # by span and slab: how many of the `storers` have yet to store it
+    ("int", "blocks tokens"),  # of the sort, in a span; zero if there are none
+    ("int", "tile_stride slabs counter_stride storers"),
+)
 CONVERT_PARAMS = Struct(
     "ConvertParams",
     ("const u8*", "source source_scales"),  # the scales are those of MXFP8 and NVFP4 sources
@@ -62,14 +71,24 @@ REQUANTIZE_PARAMS = Struct(
     ("const struct TokenTile*", "tiles"),  # the up GEMM's
     ("const int*", "tile_count"),
     ("int*", "ready_counters"),  # optional
-    ("int", "tile_blocks"),
+    ("int", "tile_blocks warp_rows"),
     ("int", "late_tiles"),  # which the up GEMM may still be at
+)
+# Of presorted tokens in block FP8. The target is [columns, target_stride], by row.
+_SORTED_SCALES = Struct(
+    "SortedScales",
+    ("const float*", "source"),
+    ("float*", "target"),
+    ("u32", "row_stride block_stride target_stride"),
+    ("int", "columns"),
 )
 ROUTE_PARAMS = Struct(
     "RouteParams",
     (CHOICE_PARAMS, "choice"),
     (_SORT_PARAMS, "sort"),
     (CONVERT_PARAMS, "convert"),
+    (_SORTED_SCALES, "scales"),
+    (SPAN_PARAMS, "spans"),
     ("int", "presorts"),  # the sort kernel converts, and its target's rows are the sorted ones
 )
 BATCHES_PARAMS = Struct(
@@ -77,9 +96,8 @@ BATCHES_PARAMS = Struct(
     (_SORT_PARAMS, "sort"),
     (CONVERT_PARAMS, "convert"),  # its rows are the chunk's tokens, whether they exist or not
     ("const int*", "counts"),
-    ("const float*", "scales"),  # of tokens that come in block FP8
-    ("i64", "scale_strides[3] first_token"),
-    ("int", "capacity scale_columns"),
+    ("i64", "first_token"),
+    ("int", "capacity"),
     ("int", "scale_padding"),  # rows between one batch's swizzled scale bytes and the next one's
 )
 FINALIZE_PARAMS = Struct(

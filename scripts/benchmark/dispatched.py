@@ -46,7 +46,8 @@ def dispatch(workload: Workload, x: Tensor, logits: Tensor) -> tuple[Tensor, ...
 
 
 def ours(workload: Workload, x: Tensor, scales: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-    choice = Choices(weights, ids, num_experts=_RANKS * workload.experts.num_experts)
+    routed = _RANKS * workload.experts.num_experts
+    choice = Choices(weights, ids, num_experts=routed, dispatched=True)
     tokens = Tokens(x, Format.FP8_BLOCK, scales)
     y: Tensor = execute(Call(tokens, workload.experts, choice, torch.bfloat16))
     return y

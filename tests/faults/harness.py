@@ -12,7 +12,7 @@ from flashinfer_moe.kernels.hardware import HOPPER
 from flashinfer_moe.runtime import cuda
 from flashinfer_moe.runtime.cuda import prepared
 from flashinfer_moe.runtime.cuda.device import device_of
-from flashinfer_moe.runtime.cuda.strategies import grouped
+from flashinfer_moe.runtime.cuda.strategies import grouped, summing
 from flashinfer_moe.runtime.cuda.tiles import problem
 
 THOROUGH = os.environ.get("THOROUGH_TESTS") == "1"
@@ -52,6 +52,7 @@ def small_card(multiprocessors):
         mock.patch.object(prepared, "make_plan", plan),
         mock.patch.object(problem, "_WAVE", 0.01),
         mock.patch.object(grouped, "slabs", slabs),
+        mock.patch.object(summing, "_pays", return_value=True),
     ):
         yield
 

@@ -25,7 +25,7 @@ from flashinfer_moe.runtime.cuda.launches.routing import choice_variant
 from flashinfer_moe.runtime.cuda.plan import BlockShape
 from flashinfer_moe.runtime.reference.agreement import expect
 from tests.comm import cases as comm_cases
-from tests.faults.harness import card_of, run_with
+from tests.faults.harness import card_of, run_with, small_card
 from tests.support.batches import expected_batches, present, random_batches
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.layers import random_choices, random_logits, random_tokens
@@ -87,6 +87,16 @@ def _run_layer(recipe, experts, tokens, tactics, device):
 
     result = run_with(call_on(device, tokens), tactics, _MULTIPROCESSORS)
     assert_agrees(result.cpu()[:-2], expect(call_on("cpu", tokens - 2)))
+
+
+def summed(card):
+    recipe = RECIPES["fp8_block"]
+    experts = recipe.experts(experts=3, hidden=640, intermediate=144, bias=torch.float32)
+    for tokens in (37, 300):
+        with small_card(_MULTIPROCESSORS):
+            shape = recipe.shape(experts, _SLOTS, card)
+            specs = specs_of(shape, tokens, multiprocessors=_MULTIPROCESSORS).values()
+        yield Job([*specs], partial(_run_layer, recipe, experts, tokens, None))
 
 
 def single_tokens(*names):
@@ -250,6 +260,7 @@ FAMILIES = {
     "input-dtypes": [layers("int4-w4a8", "nvfp4-w4a8", "mxfp4-checkpoint-w4a8", "fp8_block-w8a16")],
     "mma": [layers("bf16-relu2-sm86", "fp8_block-sm80", "nvfp4-sm80", "nvfp4-checkpoint-sm86")],
     "mma-w4a4": [layers("nvfp4-w4a4", "mxfp4-relu2-w4a4")],
+    "summing": [summed],
     "few-tokens": [
         blocks(("fp8_block", "fp8_block"), ("mxfp4", "bf16"), ("int4", "fp8_channel")),
         single_tokens("nvfp4", "fp8_block-trtllm"),

@@ -22,7 +22,7 @@ def test_the_jobs_run_and_launch_every_kernel(script, monkeypatch):
     for job in jobs:
         job.run("cpu")
     kinds = {spec.name.partition("_sm")[0] for job in jobs for spec in job.specs}
-    assert kinds == {*script["KERNELS"], "gemv_up", "gemv_down"} - {"gemm"}
+    assert kinds == {*script["KERNELS"], "gemv_up", "gemv_down"} - {"gemm", "finish"}
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,14 @@ def mixed_calls():
     addend, router = x.new_ones(600, 4, experts.w13.rows), x[:8].clone()
     counts = torch.full([8], 75, dtype=torch.int32, device="cuda")
     trtllm, arguments = trtllm_call(Problem("fp8_block", "fp8_block"))
+    narrow = random_experts("fp8_block", device="cuda", experts=128, hidden=2048, intermediate=128)
     b12x = on("cuda", b12x_tensors(Problem("nvfp4")))
     return [
         *calls,
         partial(routed, up_addend=addend),
         partial(fm.batched_moe, x.view(8, 75, -1), counts, experts),
         partial(fm.moe_block, x[:1], router, experts, ROUTING),
+        partial(fm.moe, *random_inputs(4096, narrow), narrow, ROUTING),  # its down GEMM sums
         partial(fm.route, logits, ROUTING),
         partial(fm.mxfp4_quantize, x),
         partial(trtllm, **on("cuda", arguments)),

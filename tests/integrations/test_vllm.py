@@ -103,12 +103,12 @@ def test_the_state_of_any_scheme_loads_into_a_new_layer(activation):
         torch.testing.assert_close(actual.dequantize(), expected.dequantize(), rtol=1e-6, atol=0)
 
 
-def run_on_fp8(x, weights, ids, experts):
+def run_on_fp8(x, weights, ids, experts, ranks=1):
     data, scales = (t.flatten(0, 1) for t in codecs.quantize_fp8_rows(x.float().view(-1, 2, 128)))
     tokens = Tokens(data.view(x.shape), "fp8_block", scales.view(-1, 2))
     size = fm.workspace_size(experts, fm.Routing(2), len(x))
     out, workspace = torch.empty_like(x), x.new_empty(size, dtype=torch.uint8)
-    options = (experts.num_experts, out, workspace, False)
+    options = (ranks * experts.num_experts, out, workspace, False, ranks > 1)
     calls.run_experts(tokens.data, tokens.block_scale, weights, ids, experts, *options)
     return out
 
@@ -132,11 +132,26 @@ def test_adapters_and_batches_need_no_kernel_after_their_warm_ups(monkeypatch):
     assert len(gpu.builds) == 2
 
 
-def test_tokens_in_fp8_need_no_kernel_after_the_warm_up_and_run_in_one_piece(monkeypatch):
+@pytest.mark.parametrize("ranks", [1, 32])
+def test_tokens_in_fp8_need_no_kernel_after_the_warm_up_and_run_in_one_piece(monkeypatch, ranks):
     experts, gpu = random_experts("fp8_block"), PretendGpu(monkeypatch)
-    calls.warm_up(experts, 2, 8, 2000, torch.bfloat16, fp8_blocks=True)
+    calls.warm_up(experts, 2, 8 * ranks, 2000, torch.bfloat16, True, dispatched=ranks > 1)
     for tokens in (1, 17, 300, 2000):
         gpu.launches.clear()
-        run_on_fp8(random_tokens(tokens, experts), *random_choices(tokens), experts)
+        run_on_fp8(random_tokens(tokens, experts), *random_choices(tokens), experts, ranks)
         assert sum("up" in name.split("_")[:2] for name, _ in gpu.launches) == 1
     assert len(gpu.builds) == 1
+
+
+def test_tokens_that_an_all_to_all_picked_get_the_tiles_for_their_load(monkeypatch):
+    """On one of 32 ranks, 1,000 that arrive are about 16,250 in all."""
+    experts, gpu = random_experts("fp8_block"), PretendGpu(monkeypatch)
+
+    def gemms_of(run, tokens, **options):
+        gpu.launches.clear()
+        run(random_tokens(tokens, experts), *random_choices(tokens), experts, **options)
+        return [name for name, _ in gpu.launches if name.startswith(("up", "down"))]
+
+    picked = gemms_of(run_on_fp8, 1000, ranks=32)
+    assert picked == gemms_of(fm.routed_moe, 16250, num_experts=256)
+    assert picked != gemms_of(fm.routed_moe, 1000, num_experts=256)

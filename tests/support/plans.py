@@ -5,7 +5,7 @@ from unittest import mock
 
 from flashinfer_moe.dispatch import paths
 from flashinfer_moe.dispatch.cache import BoundedCache
-from flashinfer_moe.runtime.cuda import Batch, make_plan
+from flashinfer_moe.runtime.cuda import Batch, make_plan, prepared
 
 
 def specs_of(shape, tokens, tactics=None, **options):
@@ -27,3 +27,11 @@ def native_calls():
         mock.patch.object(paths, "_admit", lambda *a: calls.append(a[0]) or admit(*a)),
     ):
         yield calls
+
+
+@contextmanager
+def native_plans():
+    """Collects the plans of the calls that are prepared for a GPU."""
+    plans, plan = [], prepared._plan
+    with mock.patch.object(prepared, "_plan", lambda *a: plans.append(plan(*a)) or plans[-1]):
+        yield plans

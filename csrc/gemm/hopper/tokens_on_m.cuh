@@ -9,27 +9,9 @@
 #pragma once
 
 #include "gemm/hopper/mainloops.cuh"
+#include "gemm/hopper/row_factors.cuh"
 
-// A token's or a weight block's scale along K.
-class RunningScale {
- public:
-  DEVICE float current() const { return current_; }
-
-  // Returns the previous scale over this one. A scale of zero, or one far below an earlier one,
-  // would make the accumulators overflow. What its block adds is lost in their rounding anyway.
-  DEVICE float advance(float scale) {
-    floor_ = fmaxf(floor_, fabsf(scale) * 0x1p-40f);
-    const float previous = current_;
-    current_ = fabsf(scale) < floor_ ? floor_ : scale;
-    return previous * approximate_reciprocal(current_);
-  }
-
- private:
-  float current_ = 0, floor_ = 0x1p-126f;
-};
-
-// A consumer thread's work on one tile. Accumulator 4j + 2h + i belongs to its token h, and to row
-// 8j + 2 * (lane % 4) + i of the tile.
+// A consumer thread's work on one tile.
 template <class Gemm>
 class TokensOnM {
   using Activation = typename Gemm::Activation;
@@ -58,7 +40,7 @@ class TokensOnM {
     multiply(pipeline, accum);
     if (first_token() >= work_.tokens.rows()) return;
     if (params_.row_scales || params_.slot_scales) scale_tokens(accum);
-    if (has_row_terms(params_.epilogue)) scale_rows_and_bias(accum);
+    if (has_row_terms(params_.epilogue)) scale_rows_and_bias<Gemm>(params_, work_, accum);
     activate_and_store(accum, storage.buffers[consumer_.warp]);
   }
 
@@ -135,26 +117,6 @@ class TokensOnM {
                              token_factor<Gemm>(params_, work_, own_token(1))};
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) accum[i] *= factors[i / 2 % 2];
-  }
-
-  // Lane l works out the terms of every 32nd row from l on.
-  DEVICE void scale_rows_and_bias(float (&accum)[kRows / 2]) const {
-    RowTerms<typename Gemm::Format, kRows / 32> terms;
-    terms.load(params_.epilogue, params_.weights, work_.tokens.expert(), [&](int i) {
-      const WeightRow<Gemm> row(work_, 32 * i + lane_index());
-      return row.exists(params_) ? row.stored(params_) : -1;
-    });
-#pragma unroll
-    for (int n = 0; n < kRows / 32; ++n) {
-      const float2 line = terms.line(params_.epilogue, n, lane_index() / 8 % 2 * 4 == kGate, 1);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int owner = i / 2 * 8 + lane_index() % 4 * 2 + i % 2, at = 16 * n + i / 2 * 4 + i % 2;
-        const float scale = __shfl_sync(kAllLanes, line.x, owner);
-        const float bias = __shfl_sync(kAllLanes, line.y, owner);
-        accum[at] = accum[at] * scale + bias, accum[at + 2] = accum[at + 2] * scale + bias;
-      }
-    }
   }
 
   DEVICE void activate_and_store(float (&accum)[kRows / 2], u8* buffer) const {

@@ -28,11 +28,12 @@ def run_experts(
     out: Tensor,
     workspace: Tensor | None,
     batch_invariant: bool,
+    dispatched: bool,
     up_addend: Tensor | None = None,
     activations_out: Tensor | None = None,
 ) -> None:
-    """As `routed_moe`. With a `block_scale`, `x` is FP8."""
-    options = (num_experts, out, workspace, batch_invariant, up_addend, activations_out)
+    """As `routed_moe`. With a `block_scale`, `x` is FP8. `Choices` explains `dispatched`."""
+    options = (num_experts, out, workspace, batch_invariant, dispatched, up_addend, activations_out)
     dispatch(_request, x, block_scale, weights, ids, experts, *options)
 
 
@@ -43,6 +44,7 @@ def warm_up(
     max_tokens: int,
     dtype: torch.dtype,
     fp8_blocks: bool,
+    dispatched: bool = False,
     hooks: bool = False,
 ) -> None:
     """So that neither a graph capture nor live traffic meets the compiler."""
@@ -50,9 +52,8 @@ def warm_up(
         from flashinfer_moe.tuning.moe import backend  # late, as it loads the CUDA runtime
 
         tokens = Format.FP8_BLOCK if fp8_blocks else None
-        backend.warmup(
-            experts, slots, num_experts, max_tokens, dtype, quantized_tokens=tokens, hooks=hooks
-        )
+        options = (None, tokens, hooks, dispatched)
+        backend.warmup(experts, slots, num_experts, max_tokens, dtype, *options)
 
 
 def warm_up_batches(experts: ExpertSet, dtype: torch.dtype, fp8_blocks: bool) -> None:
@@ -73,11 +74,12 @@ def _request(
     out: Tensor,
     workspace: Tensor | None,
     batch_invariant: bool,
+    dispatched: bool,
     up_addend: Tensor | None,
     activations_out: Tensor | None,
 ) -> Request[Tensor]:
     tokens = Tokens(x, None if block_scale is None else Format.FP8_BLOCK, block_scale)
-    choice = Choices(weights, ids, num_experts=num_experts)
+    choice = Choices(weights, ids, num_experts=num_experts, dispatched=dispatched)
     return Request(
         Call(
             tokens,

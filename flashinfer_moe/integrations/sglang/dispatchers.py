@@ -49,7 +49,7 @@ def _deepep_normal(experts: Experts, config: Any, delivered: Any) -> Any:
     x, weights, ids = delivered.hidden_states, delivered.topk_weights, delivered.topk_ids
     out = torch.empty_like(x, dtype=config.params_dtype)
     rest = (experts, config.num_experts, out, None, _batch_invariant())
-    calls.run_experts(x, delivered.hidden_states_scale, weights, ids, *rest)
+    calls.run_experts(x, delivered.hidden_states_scale, weights, ids, *rest, dispatched=True)
     return formats.DeepEPNormalCombineInput(out, ids, weights)
 
 

@@ -79,7 +79,7 @@ class Method(FusedMoEMethodBase):
         chunk = get_schedule().chunked_prefill_size or -1
         tokens = chunk if chunk > 0 else get_schedule().max_prefill_tokens
         tokens *= layer.moe_ep_size if deepep else get_parallel().attn_dp_size
-        calls.warm_up(experts, layer.top_k, layer.num_experts, tokens, dtype, fp8)
+        calls.warm_up(experts, layer.top_k, layer.num_experts, tokens, dtype, fp8, deepep)
         if deepep and get_deepep_mode().enable_low_latency():
             calls.warm_up_batches(experts, dtype, fp8)
 

@@ -83,10 +83,12 @@ class FlashInferMoEExperts(LoRAExpertsMixin, _Experts):
         assert experts is not None
         # If the weights belong on the input, the dispatcher has put them there.
         weights = None if apply_router_weight_on_input else topk_weights.contiguous()
-        workspace, invariant = workspace2.view(torch.uint8), envs.VLLM_BATCH_INVARIANT
+        workspace = workspace2.view(torch.uint8)
+        # Other all-to-alls send every token, or pad what they send.
+        flags = envs.VLLM_BATCH_INVARIANT, self.moe_config.use_deepep_ht_kernels
         call = (x, a1q_scale, weights, ids, experts, global_num_experts, output, workspace)
         if not self._has_adapters(len(x)):
-            return calls.run_experts(*call, invariant)
+            return calls.run_experts(*call, *flags)
 
         # vLLM's kernels give the adapters' terms. They skip the slots that have none.
         context, slots = self._lora_context, ids.shape
@@ -100,7 +102,7 @@ class FlashInferMoEExperts(LoRAExpertsMixin, _Experts):
         if experts.w13.layout.gate_order.interleaved:  # vLLM's follows the weights' rows
             up = up.unflatten(2, (-1, 2)).mT.flatten(2)
         activations = x.new_empty(*slots, experts.intermediate_size)
-        calls.run_experts(*call, invariant, up, activations)
+        calls.run_experts(*call, *flags, up, activations)
         common |= dict(zip(_ORDER_OF_SLOTS, order, strict=True))
         self.apply_w2_lora(context, y=down, x=activations.flatten(0, 1), **common)
         output += down.sum(1)

@@ -160,7 +160,7 @@ class Method(FusedMoEMethodBase):
         self.moe_kernel = FusedMoEKernel(dispatcher, FlashInferMoEExperts(moe, config))
         slots = moe.experts_per_token + layer.expert_map_manager.num_fused_shared_experts
         tokens = moe.max_num_tokens * max(moe.dp_size * moe.pcp_size, dispatcher.num_dispatchers())
-        options = moe.in_dtype, fp8, moe.is_lora_enabled
+        options = moe.in_dtype, fp8, moe.use_deepep_ht_kernels, moe.is_lora_enabled
         calls.warm_up(self._read(layer), slots, moe.num_experts, tokens, *options)
 
     def _read(self, layer: Any) -> Experts:

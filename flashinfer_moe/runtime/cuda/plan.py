@@ -43,10 +43,11 @@ class Batch(NamedTuple):
     hooks: bool = False  # the up GEMM takes an addend, or gives its activations
     expected: int | None = None  # in the batched form: how many of the tokens are likely to exist
     up_only: bool = False  # in the batched form
+    sent_from: int | None = None  # after an all-to-all: the likely tokens of all ranks
 
     @property
     def likely_tokens(self) -> int:
-        return self.expected or self.tokens
+        return self.expected or self.sent_from or self.tokens
 
     def allows(self, tile: Tile) -> bool:
         if tile.tokens_on_m and (self.invariant or self.hooks):

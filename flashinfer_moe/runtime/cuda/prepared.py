@@ -12,6 +12,7 @@ from torch import Tensor
 from flashinfer_moe.core import (
     Block,
     Call,
+    Choices,
     Counts,
     Logits,
     Unfinalized,
@@ -201,12 +202,14 @@ def _chunk_tokens(call: Call, shape: LayerShape) -> int:
 def _plan(
     call: Call, shape: LayerShape, tokens: int, device: Device, choose: Chooser | None
 ) -> Plan:
-    expected = None
+    expected = sent_from = None
     if isinstance(call.choice, Counts):
         expected = min(ceil_div(tokens * call.choice.expected, call.choice.capacity), tokens)
-    tactics = choose(shape, tokens, device) if choose and expected is None else None
+    if isinstance(call.choice, Choices) and call.choice.dispatched:
+        sent_from = shape.sent_from(tokens)
+    tactics = choose(shape, sent_from or tokens, device) if choose and expected is None else None
     options = call.finalize, call.batch_invariant, tactics, device.multiprocessors
-    batch = Batch(shape, tokens, *options, hooks=call.has_hooks)
+    batch = Batch(shape, tokens, *options, hooks=call.has_hooks, sent_from=sent_from)
     return make_plan(batch._replace(expected=expected, up_only=call.up_only))
 
 

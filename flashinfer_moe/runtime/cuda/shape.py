@@ -121,6 +121,11 @@ class LayerShape:
     def all_experts(self) -> int:
         return self.routed_experts or self.experts
 
+    def sent_from(self, arrived: int) -> int:
+        """How many tokens all ranks are likely to have, if so many have an expert here."""
+        foreign = max(1 - self.experts / self.all_experts, 0)
+        return round(arrived / (1 - foreign**self.slots))
+
     def groups(self, is_up: bool) -> Groups | None:
         return self.up_groups if is_up else self.down_groups
 

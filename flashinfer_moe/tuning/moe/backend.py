@@ -45,11 +45,13 @@ def warmup(
     shared: ExpertSet | None = None,
     quantized_tokens: Format | None = None,
     hooks: bool = False,
+    dispatched: bool = False,
 ) -> None:
     place, device = experts.device, device_of(experts.device)
     shape = LayerShape.of(experts, slots, dtype, device.arch, routed_experts, quantized_tokens)
     shapes = shape.in_any_batch(experts)
     cuda.check_runs(*shapes)
+    max_tokens = shape.sent_from(max_tokens) if dispatched else max_tokens
     beside = LayerShape.of(shared, 1, dtype, device.arch) if shared else None
     variants = [v for own in shapes for v in cuda.variants_for_layer(own, max_tokens)]
     if hooks:

@@ -17,7 +17,7 @@ from flashinfer_moe.core import MAX_EXPERTS, MAX_SLOTS
 from flashinfer_moe.kernels.hardware import is_arch
 from flashinfer_moe.kernels.source import CSRC
 from flashinfer_moe.runtime.cuda import Batch, LayerShape, Tactics, refusal, tiles
-from flashinfer_moe.runtime.cuda.strategies import few_tokens
+from flashinfer_moe.runtime.cuda.strategies import grouped, strategy_for
 from flashinfer_moe.tuning.file import Choice, Key, spell
 
 OP = "moe"
@@ -87,7 +87,7 @@ class Winners:
         above = min((bucket for bucket in buckets if bucket >= tokens), default=None)
         for bucket in (above, below) if round_up else (below, above):
             if bucket is not None and tokens in buckets[bucket].tokens:
-                # A stale winner beat other tiles, but perhaps never the few tokens' kernels.
+                # A stale winner beat other tiles, but perhaps never another strategy.
                 outdated = buckets[bucket].stale and not tiles_by_default(shape, tokens)
                 return None if outdated else buckets[bucket].tactics
         return None
@@ -115,7 +115,7 @@ def is_offered(shape: LayerShape, tokens: int, tactics: Tactics) -> bool:
 
 
 def tiles_by_default(shape: LayerShape, tokens: int) -> bool:
-    return not few_tokens.takes(Batch(shape, tokens))
+    return strategy_for(Batch(shape, tokens)) is grouped
 
 
 @functools.cache

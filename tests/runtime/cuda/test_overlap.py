@@ -60,7 +60,12 @@ def test_when_kernels_interleave(sizes, tokens, overlaps, slabs):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "tokens"),
-    [*itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500]), ("fp8_channel", 4000)],
+    [
+        *itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500]),
+        ("fp8_block", 900),
+        ("fp8_block", 4000),
+        ("fp8_channel", 4000),
+    ],
 )
 def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
     """Only a graph launches closely enough, and only differing calls show a stale row."""
@@ -78,7 +83,7 @@ def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
     }
     with (
         mock.patch.multiple(grouped, **in_turn),
-        mock.patch.object(prepared, "make_plan", grouped.plan),
+        mock.patch.object(prepared, "make_plan", cuda.make_plan.__wrapped__),
     ):
         expected = [cuda.run(replace(call, dependent_launch=False)) for call in calls]
     assert not torch.equal(*expected[:2])

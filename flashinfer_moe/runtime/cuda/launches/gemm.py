@@ -21,11 +21,13 @@ from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.runtime.cuda import tensor_maps
 from flashinfer_moe.runtime.cuda.launches import fields
 from flashinfer_moe.runtime.cuda.launches.operands import (
+    TokenScales,
     activation_stride,
     finds_units,
     input_rows,
     operand_bytes,
     operands,
+    token_scales,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Chunk, Launch, Rows
 from flashinfer_moe.runtime.cuda.tiles import Tactic
@@ -91,10 +93,6 @@ def up(step: Projection, overlaps: bool) -> Launch:
     def argument(chunk: Chunk) -> Fields:
         at, tokens = chunk.scratch, chunk.call.tokens
         rows = input_rows(chunk, shape, step.batch.tokens, tile)
-        in_place = conversion is Conversion.NONE and step.batch.expected is None
-        given = tokens.block_scale if in_place else None
-        scales = chunk.rows(given).start or at["token_scales"]
-        strides = (shape.format.scale_columns(shape.hidden), 1) if given is None else given.stride()
         per_token = conversion.scales_rows
         presorted = rows if tile.presorted else None
         return {
@@ -103,15 +101,13 @@ def up(step: Projection, overlaps: bool) -> Launch:
             "tile_count": at["totals"],
             "tile_counter": at["tile_counters"],
             "input": rows.start,
-            "input_scales": scales,
+            **_input_scales(chunk, step),
             "row_scales": at["token_scales"] if per_token else chunk.rows(tokens.scale).start,
             "slot_scales": at["slot_weights"] if chunk.call.scales_on_input else None,
             "output": at["activations"],
             "output_scales": at["activation_scales"],
             "input_stride": rows.stride,
             "output_stride": activation_stride(shape),
-            "input_scale_row_stride": strides[0],
-            "input_scale_block_stride": strides[1],
             "output_scale_stride": step.slots,
             "end_column": step.columns,
             "prefetch_bytes": _prefetch_bytes(step.batch),
@@ -125,34 +121,37 @@ def down(
     step: Projection, overlaps: bool, requantize: Conversion, slab: range, index: int
 ) -> Launch:
     """Computes the columns of `slab`, which is the call's `index`-th."""
-    shape = step.batch.shape
+    return Launch(
+        gen_gemm_module(step.gemm),
+        step.grid,
+        lambda chunk: down_argument(chunk, step, overlaps, requantize, slab, index),
+    )
+
+
+def down_argument(
+    chunk: Chunk, step: Projection, overlaps: bool, requantize: Conversion, slab: range, index: int
+) -> Fields:
+    shape, at = step.batch.shape, chunk.scratch
     by_row = requantize is Conversion.BLOCK_FP8  # the up GEMM writes its scales by block
-
-    def argument(chunk: Chunk) -> Fields:
-        at = chunk.scratch
-        rows = Rows(at["activations"], activation_stride(shape))
-        return {
-            **_common(chunk, step, "w2", overlaps, rows, operand_bytes(shape, shape.intermediate)),
-            "tiles": at["down_tiles"],
-            "tile_count": at["totals"].plus(4),
-            "tile_counter": at["tile_counters"].plus(4 * (1 + index)),
-            "input": rows.start,
-            "input_scales": at["activation_scales"],
-            "row_scales": at["activation_scales"] if requantize.scales_rows else None,
-            "output": at["results"] if step.batch.finalize else chunk.out.start,
-            "input_stride": rows.stride,
-            "output_stride": 2 * shape.hidden
-            if step.batch.finalize
-            else chunk.out.stride // shape.slots,
-            "input_scale_row_stride": shape.format.scale_columns(shape.intermediate)
-            if by_row
-            else 1,
-            "input_scale_block_stride": 1 if by_row else step.slots,
-            "first_column": slab.start,
-            "end_column": slab.stop,
-        }
-
-    return Launch(gen_gemm_module(step.gemm), step.grid, argument)
+    rows = Rows(at["activations"], activation_stride(shape))
+    return {
+        **_common(chunk, step, "w2", overlaps, rows, operand_bytes(shape, shape.intermediate)),
+        "tiles": at["down_tiles"],
+        "tile_count": at["totals"].plus(4),
+        "tile_counter": at["tile_counters"].plus(4 * (1 + index)),
+        "input": rows.start,
+        "input_scales": at["activation_scales"],
+        "row_scales": at["activation_scales"] if requantize.scales_rows else None,
+        "output": at["results"] if step.batch.finalize else chunk.out.start,
+        "input_stride": rows.stride,
+        "output_stride": 2 * shape.hidden
+        if step.batch.finalize
+        else chunk.out.stride // shape.slots,
+        "input_scale_row_stride": shape.format.scale_columns(shape.intermediate) if by_row else 1,
+        "input_scale_block_stride": 1 if by_row else step.slots,
+        "first_column": slab.start,
+        "end_column": slab.stop,
+    }
 
 
 def _common(
@@ -179,6 +178,19 @@ def _common(
     }
 
 
+def _input_scales(chunk: Chunk, up: Projection) -> Fields:
+    """Of block FP8."""
+    scales = token_scales(chunk, up.batch.shape)
+    if up.gemm.tile.presorted:
+        scales = TokenScales(chunk.scratch["sorted_scales"], 1, up.slots)
+    return {
+        "input_scales": scales.start,
+        "input_scale_row_stride": scales.row_stride,
+        "input_scale_block_stride": scales.block_stride,
+        "input_scale_expert_offset": scales.expert_offset,
+    }
+
+
 def _hooks(chunk: Chunk, up: Projection) -> Fields:
     call, shape = chunk.call, up.batch.shape
     starts = [0, shape.intermediate]
@@ -201,7 +213,7 @@ def _prefetch_bytes(batch: Batch) -> int:
     shape, tokens = batch.shape, batch.likely_tokens
     if 2 * tokens * shape.slots < shape.all_experts:  # a block cannot guess its first expert
         return 0
-    # Arithmetic limits the rest, so only the first stage is worth it.
-    if shape.dequantizes or shape.w4a8:
+    # Only the first stage is worth it where arithmetic limits the rest, or nothing is routed.
+    if shape.dequantizes or shape.w4a8 or batch.expected:
         return 32 << 10
     return (min(48 + tokens // 2, 256) if tokens <= 1024 else 96) << 10  # tokens need L2 as well

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flashinfer_moe.core import Counts, Format, Logits, ceil_div, round_up
+from flashinfer_moe.core import Counts, Format, Logits, Precision, ceil_div, round_up
 from flashinfer_moe.core.layouts import SCALE_TILE_ROWS
 from flashinfer_moe.jit import Grid, Late
 from flashinfer_moe.kernels import fp4
@@ -21,12 +21,14 @@ from flashinfer_moe.runtime.cuda.launches.operands import (
     input_rows,
     operand_bytes,
     operands,
+    token_scales,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Chunk, Launch, Locate, rows_of
 
 # Up to here one block both routes and sorts, which beats a second launch.
-_ONE_BLOCK_TOKENS = 16
+ONE_BLOCK_TOKENS = 16
 _LEAST_BLOCK_TOKENS = 8
+_MANY_ROWS, _WARP_COLUMNS = 8192, 3072  # of requantize
 _BATCHES_RESIDENT = 4  # blocks on a multiprocessor
 
 
@@ -73,7 +75,7 @@ def route_and_sort(up: Projection, down: Projection) -> list[Launch]:
     bucket, conversion = kernels.expert_bucket(shape.all_experts), operands(shape, tile).tokens
     choosers = Choosers.of(tokens, shape.all_experts)
     threads = max(32 * tokens, round_up(shape.experts, 32), 128)  # a thread sorts each expert
-    fits = tokens <= _ONE_BLOCK_TOKENS and threads <= kernels.route_threads(bucket)
+    fits = tokens <= ONE_BLOCK_TOKENS and threads <= kernels.route_threads(bucket)
     if fits and not tile.presorted:
         choosers = Choosers(1, tokens, threads, sorts=True)
     # While one block sorts, another works out the weights.
@@ -99,6 +101,7 @@ def route_and_sort(up: Projection, down: Projection) -> list[Launch]:
             "choice": fields.choice(chunk, tokens),
             "sort": _sort(chunk, choosers, up, down),
             "convert": convert,
+            "scales": _sorted_scales(chunk, up) if shape.precision is Precision.FP8_BLOCK else {},
             "presorts": tile.presorted,
         }
 
@@ -118,7 +121,7 @@ def tile_batches(up: Projection, down: Projection) -> Launch:
     def argument(chunk: Chunk) -> Fields:
         choice, tokens = chunk.call.choice, chunk.call.tokens
         assert isinstance(choice, Counts)
-        common = {
+        return {
             "sort": _sort(chunk, Choosers(0, 0, 0), up, down),
             "convert": _convert(chunk, up),
             "counts": chunk.address(choice.counts),
@@ -126,16 +129,9 @@ def tile_batches(up: Projection, down: Projection) -> Launch:
             "capacity": choice.capacity,
             "scale_padding": tokens.swizzled * (-choice.capacity % SCALE_TILE_ROWS),
         }
-        if converts or (scales := tokens.block_scale) is None:
-            return common
-        return common | {
-            "scales": chunk.address(scales),
-            "scale_strides": list(scales.stride()),
-            "scale_columns": scales.shape[-1],
-        }
 
-    pieces = kernels.conversion_warps(conversion, shape.hidden) if converts else 1
-    blocks = ceil_div(32 * pieces * _rows_to_cover(batch), kernels.BATCHES_THREADS)
+    row_threads = 32 * kernels.conversion_warps(conversion, shape.hidden) if converts else 1
+    blocks = ceil_div(row_threads * _rows_to_cover(batch), kernels.BATCHES_THREADS)
     grid = Grid(min(blocks, _BATCHES_RESIDENT * batch.multiprocessors), kernels.BATCHES_THREADS)
     source = (shape.quantized_tokens or shape.dtype) if converts else Format.BF16
     return Launch(kernels.gen_batches_module(shape.arch, source, conversion), grid, argument)
@@ -183,13 +179,17 @@ def table_units(batch: Batch) -> Launch:
         units = chunk.scratch["table_units"]
         return {"matrices": matrices, "units": units, "experts": shape.experts}
 
-    grid = Grid(2 * shape.experts, fp4.UNITS_THREADS)
+    # Only small blocks find room beside the sort's.
+    grid = Grid(2 * shape.experts, 128 if 2 * shape.experts > batch.multiprocessors else 1024)
     return Launch(fp4.gen_table_units_module(shape.format, shape.arch), grid, argument)
 
 
 def requantize(up: Projection, overlaps: bool) -> Launch:
     shape, warps = up.batch.shape, kernels.REQUANTIZE_THREADS // 32
-    tile_blocks = ceil_div(up.gemm.tile.tokens, warps)
+    # Finding its rows takes a warp longer than converting a short one.
+    many = up.batch.likely_tokens * shape.slots >= _MANY_ROWS
+    warp_rows = max(_WARP_COLUMNS // round_up(shape.intermediate, 1024), 1) if many else 1
+    tile_blocks = ceil_div(up.gemm.tile.tokens, warps * warp_rows)
 
     def argument(chunk: Chunk) -> Fields:
         at = chunk.scratch
@@ -204,6 +204,7 @@ def requantize(up: Projection, overlaps: bool) -> Launch:
             "tile_count": at["totals"],
             "ready_counters": at["ready_counters"] if overlaps else None,
             "tile_blocks": tile_blocks,
+            "warp_rows": warp_rows,
             "late_tiles": overlaps * ceil_div(up.grid.blocks, up.weight_tiles),
         }
 
@@ -214,8 +215,10 @@ def requantize(up: Projection, overlaps: bool) -> Launch:
 
 def finalize(batch: Batch, slab: range) -> Launch:
     shape = batch.shape
+    filled = batch.likely_tokens * shape.slots * shape.experts / shape.all_experts / batch.tokens
+    most = min(int(kernels.FINALIZE_WARP_SLOTS / filled), 32 // shape.slots)
     # A small batch needs its warps more than it needs loads in flight in each.
-    warp_tokens = max(kernels.FINALIZE_WARP_SLOTS // shape.slots, 1) if batch.tokens >= 256 else 1
+    warp_tokens = max(most, 1) if batch.tokens >= 256 else 1
 
     def argument(chunk: Chunk) -> Fields:
         at, out = chunk.scratch, chunk.out
@@ -244,6 +247,19 @@ def _convert(chunk: Chunk, up: Projection) -> Fields:
         "target": rows.start,
         "target_scales": chunk.scratch["token_scales"],
         "target_stride": rows.stride,
+    }
+
+
+def _sorted_scales(chunk: Chunk, up: Projection) -> Fields:
+    shape = up.batch.shape
+    source = token_scales(chunk, shape)
+    return {
+        "source": source.start,
+        "target": chunk.scratch["sorted_scales"],
+        "row_stride": source.row_stride,
+        "block_stride": source.block_stride,
+        "target_stride": up.slots,
+        "columns": shape.format.scale_columns(shape.hidden),
     }
 
 

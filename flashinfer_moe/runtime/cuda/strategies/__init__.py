@@ -6,7 +6,7 @@ from typing import Protocol
 
 from flashinfer_moe.runtime.cuda.plan import Batch, Buffers, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
-from flashinfer_moe.runtime.cuda.strategies import batched, few_tokens, grouped
+from flashinfer_moe.runtime.cuda.strategies import batched, few_tokens, grouped, summing
 
 
 class Strategy(Protocol):
@@ -22,9 +22,13 @@ class Strategy(Protocol):
         """They launch every variant that this format, activation and layout get by default."""
 
 
-STRATEGIES: tuple[Strategy, ...] = (batched, few_tokens, grouped)
+STRATEGIES: tuple[Strategy, ...] = (batched, few_tokens, summing, grouped)
+
+
+def strategy_for(batch: Batch) -> Strategy:
+    return next(strategy for strategy in STRATEGIES if strategy.takes(batch))
 
 
 @functools.lru_cache(maxsize=256)
 def make_plan(batch: Batch) -> Plan:
-    return next(strategy for strategy in STRATEGIES if strategy.takes(batch)).plan(batch)
+    return strategy_for(batch).plan(batch)

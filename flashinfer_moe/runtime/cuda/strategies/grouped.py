@@ -55,19 +55,24 @@ def projections(batch: Batch) -> tuple[gemm.Projection, gemm.Projection]:
 def after_sort(up: gemm.Projection, down: gemm.Projection) -> list[Launch]:
     batch, tile = up.batch, up.gemm.tile
     requantize, overlaps = operands(batch.shape, tile).requantize, gemms_overlap(batch, tile)
-    launches = [routing.gather_fp4(up)] if batch.shape.w4a4 else []
-    if finds_units(batch.shape):
-        launches.append(routing.table_units(batch))
-    if requantize is Conversion.NONE:
-        launches.append(gemm.up(up, overlaps))
-    else:
-        signals = ends_expert_by_expert(batch, tile)
-        launches += gemm.up(up, signals), routing.requantize(up, signals)
+    launches = up_launches(up, overlaps)
     for index, slab in enumerate(slabs(batch)):
         launches.append(gemm.down(down, overlaps, requantize, slab, index))
         if batch.finalize:
             launches.append(routing.finalize(batch, slab))
     return launches
+
+
+def up_launches(up: gemm.Projection, overlaps: bool) -> list[Launch]:
+    """From the sort to the down GEMM's input."""
+    batch, tile = up.batch, up.gemm.tile
+    launches = [routing.gather_fp4(up)] if batch.shape.w4a4 else []
+    if finds_units(batch.shape):
+        launches.append(routing.table_units(batch))
+    if operands(batch.shape, tile).requantize is Conversion.NONE:
+        return [*launches, gemm.up(up, overlaps)]
+    signals = ends_expert_by_expert(batch, tile)
+    return [*launches, gemm.up(up, signals), routing.requantize(up, signals)]
 
 
 def buffers(shape: LayerShape, tokens: int) -> Buffers:
@@ -82,6 +87,7 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
         "counts": 4 * min(tokens, MAX_ROUTING_BLOCKS) * shape.experts,
         **dict.fromkeys(by_slot, 4 * slots),
         "token_scales": fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
+        "sorted_scales": shape.format.tiled * 4 * slots * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
         "activation_scales": fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
         "table_units": finds_units(shape) * 8 * shape.experts,
         "converted_tokens": shape.format.quantized * min(tokens * token_bytes, CONVERTED_BYTES),
@@ -118,7 +124,7 @@ def slabs(batch: Batch) -> list[range]:
         hardware(batch.shape.arch).family.slab_bytes,
         batch.shape.hidden,
     )
-    rows = batch.tokens * shape.slots * shape.experts // shape.all_experts
+    rows = batch.likely_tokens * shape.slots * shape.experts // shape.all_experts
     rows_stay_too = rows * operand_bytes(shape, shape.intermediate) <= _ROW_BYTES
     if batch.finalize and rows_stay_too and room < 2 * rows * width <= _MOST_SLABS * room:
         width = round_up(ceil_div(width, ceil_div(2 * rows * width, room)), _SLAB_STEP)
