@@ -1,8 +1,8 @@
 """Launches that are packed once, and queued many times with other addresses.
 
 All that the driver reads lies in one block of memory: arguments, configurations and the pointers
-between them. Queueing copies the block, fills in the late addresses at one stroke, and calls the
-driver through ctypes, which costs less than cuda-bindings' conversions.
+between them. Queueing copies the block, fills in the late addresses, and calls the driver
+through ctypes, which costs less than cuda-bindings' conversions.
 """
 
 from __future__ import annotations
@@ -14,8 +14,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from . import driver
 from .errors import CudaError
 from .module import Kernel
@@ -26,7 +24,7 @@ _QUEUE_WORDS = 8192
 _HEADER = struct.Struct("7I4xQQI4x" + "I4x3I52x" * 2 + "Q48x")
 _STREAM_AT, _ATTRIBUTES_AT, _POINTER_AT, _CONFIG_BYTES = 32, 40, 200, 56
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
-_ZERO, _STREAM, _BLOCK = -3, -2, -1  # these follow the caller's addresses
+_STREAM, _BLOCK = -2, -1  # these follow the caller's addresses
 
 
 class Late(NamedTuple):
@@ -79,12 +77,9 @@ class Chain:
             self._tensor_maps += [(data + at, late) for at, late in argument.tensor_maps]
             self._launches.append((start, kernel, grid))
         self._device_index = self._launches[0][1].device_index
-        # Each word is its own value plus one of the late addresses, or else plus zero.
-        self._words = np.frombuffer(block, np.int64)
-        self._bases = np.full(len(self._words), _ZERO)
-        for at, base, offset in pointers:
-            self._bases[at // 8], self._words[at // 8] = base, offset
-        self.nbytes = 2 * len(block) + 512 * len(self._launches)
+        self._words = memoryview(block).cast("q")
+        self._pointers = [(at // 8, base, offset) for at, base, offset in pointers]
+        self.nbytes = len(block) + 128 * len(pointers) + 512 * len(self._launches)
 
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         """From any thread, in the current context if that is one of the kernels' device."""
@@ -99,9 +94,10 @@ class Chain:
         cuda, size = _api(), len(self._words)
         if size > _QUEUE_WORDS:
             queue = _Queue(size)
-        block = queue.address
-        late = np.array([*addresses, 0, stream, block], np.int64)
-        np.add(late.take(self._bases), self._words, queue.words[:size])
+        words, block = queue.words, queue.address
+        words[:size], late = self._words, (*addresses, stream, block)
+        for at, base, offset in self._pointers:  # between other work, NumPy takes longer to warm up
+            words[at] = late[base] + offset
         for at, (base, offset) in self._tensor_maps:
             if status := cuda.cuTensorMapReplaceAddress(block + at, addresses[base] + offset):
                 raise CudaError(f"{driver.api().CUresult(status).name} on moving a tensor map")
@@ -120,9 +116,10 @@ class _Queue:
 
     def __init__(self, words: int = _QUEUE_WORDS) -> None:
         self.lock, self.device = threading.Lock(), (ctypes.c_int * 1)()
-        memory = np.empty(words + _ALIGNMENT // 8, np.int64)
-        self.words = memory[-memory.ctypes.data % _ALIGNMENT // 8 :]
-        self.address = self.words.ctypes.data
+        memory = ctypes.create_string_buffer(8 * words + _ALIGNMENT)
+        skipped = -ctypes.addressof(memory) % _ALIGNMENT
+        self.address = ctypes.addressof(memory) + skipped
+        self.words = memoryview(memory).cast("B")[skipped : skipped + 8 * words].cast("q")
 
 
 _queues: dict[tuple[int, int], _Queue] = {}
