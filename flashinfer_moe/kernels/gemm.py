@@ -199,7 +199,9 @@ class Gemm:
         if self.tile.tokens_on_m:
             return [self.tile.rows]
         widths = range(self.token_step, self.tile.tokens + 1, self.token_step)
-        return [n for n in widths if 2 * n > self.tile.tokens or n.bit_count() == 1]
+        # Half of so wide a tile already waits for its dequantising.
+        narrow = () if self.dequantizes and self.tile.tokens > 128 else (8, 16, 32, 64)
+        return [n for n in widths if 2 * n > self.tile.tokens or n in narrow]
 
     @property
     def gated(self) -> bool:
