@@ -132,9 +132,7 @@ class PromotionGather {
     if (Gemm::kIsUp) token_scales_ += work.tokens.expert() * params.input_scale_expert_offset;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = thread + pass * Gemm::kGatherThreads;
-      sources_[pass] =
-          Gemm::kGathersTokens ? input_row<Gemm>(params, work, token) : work.tokens.row(token);
+      sources_[pass] = input_row<Gemm>(params, work, thread + pass * Gemm::kGatherThreads);
     }
     const WeightRow<Gemm> row(work, thread / 2 * 64 * Gemm::kBoxes + thread % 2 * 8);
     weight_scales_ =

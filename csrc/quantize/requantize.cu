@@ -16,7 +16,6 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kLeastBlocks)
   // Routing ended before the up GEMM let this start.
   const int tiles = __ldcg(params.tile_count), all = tiles * params.tile_blocks;
   const int early = max(tiles - params.late_tiles, 0) * params.tile_blocks;
-  if (!params.ready_counters) wait_for_previous_kernel();
   const ConvertParams& convert = params.convert;
   const int pieces = pieces_of_row<From16Bit<Bf16>, Config::Target>(convert);
   for (int i = blockIdx.x; i < all; i += gridDim.x) {
@@ -25,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, kLeastBlocks)
     const TokenTile tile{__ldcg(&params.tiles[part / params.tile_blocks].bits)};
     const int place = (part % params.tile_blocks * kWarps + warp_index()) * params.warp_rows;
     if (place >= tile.rows()) continue;
+    if (!params.ready_counters) wait_for_previous_kernel();
     while (params.ready_counters && load_acquire(params.ready_counters + tile.expert())) {
       __nanosleep(200);
     }

@@ -7,62 +7,36 @@
 // The generated Config names the policies above.
 #include "config.cuh"
 
-// The rows of one of the block's tokens. Lane i has that of slot i.
-class SortedRows {
- public:
-  DEVICE SortedRows(const int* rows, int token, int slots, void* target, i64 stride)
-      : target_(static_cast<u8*>(target)), stride_(stride) {
-    own_ = lane_index() < slots ? rows[token * slots + lane_index()] : kEmptySlot;
-    filled_ = __ballot_sync(kAllLanes, own_ != kEmptySlot);
-  }
-
-  DEVICE bool none() const { return !filled_; }
+// The rows of one token. Lane i has that of slot i.
+struct SortedRows {
+  const ConvertParams& params;
+  int own_row;
+  u32 filled;  // a bit for each slot
 
   template <class Value>
-  DEVICE void store(bool enabled, i64 byte, Value value) const {
+  DEVICE void store(bool enabled, int byte, Value value) const {
 #pragma unroll 1
-    for (u32 left = filled_; left; left &= left - 1) {
-      const int row = __shfl_sync(kAllLanes, own_, __ffs(left) - 1);
-      store_if(enabled, reinterpret_cast<Value*>(target_ + byte + row * stride_), value);
+    for (u32 left = filled; left; left &= left - 1) {
+      const int row = __shfl_sync(kAllLanes, own_row, __ffs(left) - 1);
+      store_if(enabled, params.target + byte + row * params.target_stride, value);
     }
   }
-
- private:
-  u8* target_;
-  i64 stride_;
-  int own_;
-  u32 filled_;  // a bit for each slot
 };
-
-// A warp takes one piece of a token at a time.
-template <class Visit>
-DEVICE void for_each_piece(const RouteParams& route, int pieces, Visit visit) {
-  const int first = blockIdx.x * route.sort.block_tokens;
-  const int tokens = min(route.sort.block_tokens, route.choice.tokens - first);
-  for (int i = warp_index(); i < tokens * pieces; i += blockDim.x / 32) {
-    visit(i / pieces, first + i / pieces, i % pieces);
-  }
-}
 
 template <class Source, class Target>
 DEVICE void presort_tokens(const RouteParams& route, const int* rows) {
   const ConvertParams& params = route.convert;
-  for_each_piece(route, pieces_of_row<Source, Target>(params), [&](int own, int token, int piece) {
-    const SortedRows sorted(rows, own, route.choice.slots, params.target, params.target_stride);
-    if (!sorted.none()) Target::template convert<Source>(params, token, piece, sorted);
-  });
-}
-
-// Gathering a scale for each token and k-block would cost the GEMM several percent.
-DEVICE void presort_scales(const RouteParams& route, const int* rows) {
-  const SortedScales& params = route.scales;
-  for_each_piece(route, ceil_div(params.columns, 32), [&](int own, i64 token, int piece) {
-    const SortedRows sorted(rows, own, route.choice.slots, params.target, sizeof(float));
-    if (sorted.none()) return;
-    const i64 column = min(32 * piece + lane_index(), params.columns - 1);
-    const float scale = params.source[token * params.row_stride + column * params.block_stride];
-    sorted.store(true, sizeof(float) * column * params.target_stride, scale);
-  });
+  const int first = blockIdx.x * route.sort.block_tokens, slots = route.choice.slots;
+  const int tokens = min(route.sort.block_tokens, route.choice.tokens - first);
+  const int pieces = pieces_of_row<Source, Target>(params);
+  for (int i = warp_index(); i < tokens * pieces; i += blockDim.x / 32) {
+    const int token = i / pieces;
+    const int own_row = lane_index() < slots ? rows[token * slots + lane_index()] : kEmptySlot;
+    const u32 filled = __ballot_sync(kAllLanes, own_row != kEmptySlot);
+    if (!filled) continue;
+    Target::template convert<Source>(params, first + token, i % pieces,
+                                     SortedRows{params, own_row, filled});
+  }
 }
 
 constexpr int kThreads = 1024;
@@ -132,6 +106,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (!params.presorts) return;
   __syncthreads();
   presort_tokens<Config::Source, Config::Target>(params, placements);
-  __syncthreads();
-  presort_scales(params, placements);
 }

@@ -27,7 +27,8 @@ class Ring {
   static constexpr int kLength = kStages;
 
   DEVICE void init(int producers, int consumers) {
-    if (threadIdx.x < kStages) full_[threadIdx.x].init(producers), empty_[threadIdx.x].init(consumers);
+    if (threadIdx.x < kStages)
+      full_[threadIdx.x].init(producers), empty_[threadIdx.x].init(consumers);
   }
   DEVICE Mbarrier& acquire(u32 n) {
     empty_[n % kStages].wait(n / kStages % 2 ^ 1);

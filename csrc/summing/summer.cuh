@@ -16,8 +16,8 @@ class Summer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int slot = (first_ + own_token(i)) * sum.slots + chunk();
-      const bool exists = own_token(i) < tokens_ && chunk() < sum.slots &&
-                          __ldcg(sum.result_of_slot + slot) >= 0;
+      const bool exists =
+          own_token(i) < tokens_ && chunk() < sum.slots && __ldcg(sum.result_of_slot + slot) >= 0;
       weights_[i] = !exists ? 0 : sum.slot_weights ? __ldcg(sum.slot_weights + slot) : 1;
       filled_[i] = __ballot_sync(kAllLanes, exists) >> 16 * half() & 0xffff;
     }

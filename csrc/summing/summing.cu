@@ -81,7 +81,8 @@ DEVICE void load_unit(const GemmParams& gemm, SharedStorage& shared, u32 n, Toke
   for (int i = 0; i < k_blocks * rows / kTokenBoxRows; ++i) {
     const int k = i % k_blocks, row = i / k_blocks * kTokenBoxRows;
     gemm.token_map.load_box<1>(shared_address(shared.unit_codes[place][k]) + row * 128,
-                               {k * 128, tile.first_row() + first + row}, full, cache_policy(false));
+                               {k * 128, tile.first_row() + first + row}, full,
+                               cache_policy(false));
   }
 }
 
@@ -118,7 +119,8 @@ DEVICE void multiply(const GemmParams& gemm, const SharedStorage& shared, u32 st
     const u64 b = matrix_descriptor(shared_address(shared.weight_codes[stage][k]));
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) wgmma<kSlabColumns>(accum, a + i * kNextMma, b + i * kNextMma, true);
+    for (int i = 0; i < 4; ++i)
+      wgmma<kSlabColumns>(accum, a + i * kNextMma, b + i * kNextMma, true);
     wgmma_commit();
     if (k + 1 < k_blocks_of(gemm)) {
       advance(k + 1);
@@ -140,7 +142,8 @@ DEVICE void store(u8* result, bool exists, const float* accum) {
     const auto pair = [&](int j) {
       return Number::pack(accum[16 * i + 4 * j], accum[16 * i + 4 * j + 1]);
     };
-    store_if(exists, result + 64 * i + lane_index() % 4 * 16, uint4{pair(0), pair(1), pair(2), pair(3)});
+    store_if(exists, result + 64 * i + lane_index() % 4 * 16,
+             uint4{pair(0), pair(1), pair(2), pair(3)});
   }
 }
 
@@ -165,7 +168,8 @@ DEVICE void consume(const SummingParams& params, SharedStorage& shared, int warp
         const int slots[] = {shared.unit_slots[place][token], shared.unit_slots[place][token + 8]};
         if (!tiles.stay()) shared.units.release(unit);
         if (unit + 2 >= end_unit) shared.weights.release(n);
-        if (has_row_terms(params.gemm.epilogue)) scale_rows_and_bias<SlabGemm>(params.gemm, work, accum);
+        if (has_row_terms(params.gemm.epilogue))
+          scale_rows_and_bias<SlabGemm>(params.gemm, work, accum);
         const int rows = work.tokens.rows() - (unit - first_unit) * kUnitRows;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
@@ -202,7 +206,8 @@ DEVICE void sum_slabs(const SummingParams& params, SharedStorage& shared, int wa
   int summed = 0;
   for (int slab = 0; slab < params.spans.slabs; ++slab) {
     shared.slabs.wait(slab);
-    if (summer.has_tokens() && summed == slab && is_stored_in_time(params, slab)) summer.sum(summed++);
+    if (summer.has_tokens() && summed == slab && is_stored_in_time(params, slab))
+      summer.sum(summed++);
     shared.slabs.release(slab);
   }
   if (summer.has_tokens() && lane_index() == 0) summer.slabs_summed() = summed;
@@ -240,5 +245,6 @@ extern "C" __global__ void __launch_bounds__(32 * kSummerWarps, 2)
   const OwnSummer summer(params, warp, sums[warp]);
   wait_for_previous_kernel();
   if (!summer.has_tokens()) return;
-  for (int slab = __ldcg(&summer.slabs_summed()); slab < params.spans.slabs; ++slab) summer.sum(slab);
+  for (int slab = __ldcg(&summer.slabs_summed()); slab < params.spans.slabs; ++slab)
+    summer.sum(slab);
 }

@@ -74,20 +74,11 @@ REQUANTIZE_PARAMS = Struct(
     ("int", "tile_blocks warp_rows"),
     ("int", "late_tiles"),  # which the up GEMM may still be at
 )
-# Of presorted tokens in block FP8. The target is [columns, target_stride], by row.
-_SORTED_SCALES = Struct(
-    "SortedScales",
-    ("const float*", "source"),
-    ("float*", "target"),
-    ("u32", "row_stride block_stride target_stride"),
-    ("int", "columns"),
-)
 ROUTE_PARAMS = Struct(
     "RouteParams",
     (CHOICE_PARAMS, "choice"),
     (_SORT_PARAMS, "sort"),
     (CONVERT_PARAMS, "convert"),
-    (_SORTED_SCALES, "scales"),
     (SPAN_PARAMS, "spans"),
     ("int", "presorts"),  # the sort kernel converts, and its target's rows are the sorted ones
 )

@@ -67,7 +67,7 @@ def main() -> None:
             forwards["vllm_deepgemm"] = vllm_layer.build_batched(workload, args.capacity)
         for mean in args.tokens:
             means = torch.full([local], float(mean))
-            drawn = torch.poisson(means, torch.manual_seed(0)) if args.uneven else means
+            drawn = torch.poisson(means, torch.Generator().manual_seed(0)) if args.uneven else means
             counts = drawn.clamp(1, args.capacity).int().cuda()
             times = race(forwards, workload, counts, mean, args.capacity)
             floor = floor_us(workload, int(counts.sum()), rates)

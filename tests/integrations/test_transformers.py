@@ -185,7 +185,7 @@ def test_fsdp2_sees_and_gives_live_weights(load):
 def test_a_forward_is_prepared_once_and_launches_the_weights_of_the_moment(load, monkeypatch):
     plain, packed = load("qwen3"), load("qwen3")
     quantize_experts(packed, "nvfp4")
-    gpu, inputs = PretendGpu(monkeypatch), (torch.ones(3, 64).bfloat16(), *random_choices(3)[::-1])
+    gpu, inputs = PretendGpu(monkeypatch), (torch.ones(5, 64).bfloat16(), *random_choices(5)[::-1])
     for model, name in ((plain, "down_proj"), (packed, "w2_data")):
         module = all_experts(model)[-1]
         module(*inputs)

@@ -177,7 +177,7 @@ def test_warmup_and_the_workspace_cover_batches_of_either_dtype(monkeypatch):
     fm.warmup(experts, ROUTING, ENOUGH)
     workspace = torch.empty(fm.workspace_size(experts, ROUTING, ENOUGH), dtype=torch.uint8)
     builds = len(gpu.builds)
-    for tokens, invariant in itertools.product((3, ENOUGH - 1, ENOUGH), (False, True)):
+    for tokens, invariant in itertools.product((5, ENOUGH - 1, ENOUGH), (False, True)):
         gpu.launches.clear()
         inputs = random_inputs(tokens, experts)
         fm.moe(*inputs, experts, ROUTING, workspace=workspace, batch_invariant=invariant)

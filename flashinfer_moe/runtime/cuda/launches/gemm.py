@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from flashinfer_moe.core import Layout, ceil_div, round_up
-from flashinfer_moe.jit import Grid
+from flashinfer_moe.core import Layout, Precision, ceil_div, round_up
+from flashinfer_moe.jit import Grid, Late
 from flashinfer_moe.kernels.gemm import (
     DEQUANT_COLUMNS,
     TABLE_COLUMNS,
@@ -21,15 +21,14 @@ from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.runtime.cuda import tensor_maps
 from flashinfer_moe.runtime.cuda.launches import fields
 from flashinfer_moe.runtime.cuda.launches.operands import (
-    TokenScales,
     activation_stride,
     finds_units,
     input_rows,
     operand_bytes,
     operands,
-    token_scales,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Chunk, Launch, Rows
+from flashinfer_moe.runtime.cuda.shape import LayerShape
 from flashinfer_moe.runtime.cuda.tiles import Tactic
 
 
@@ -101,7 +100,7 @@ def up(step: Projection, overlaps: bool) -> Launch:
             "tile_count": at["totals"],
             "tile_counter": at["tile_counters"],
             "input": rows.start,
-            **_input_scales(chunk, step),
+            **_token_scales(chunk, shape),
             "row_scales": at["token_scales"] if per_token else chunk.rows(tokens.scale).start,
             "slot_scales": at["slot_weights"] if chunk.call.scales_on_input else None,
             "output": at["activations"],
@@ -178,16 +177,22 @@ def _common(
     }
 
 
-def _input_scales(chunk: Chunk, up: Projection) -> Fields:
-    """Of block FP8."""
-    scales = token_scales(chunk, up.batch.shape)
-    if up.gemm.tile.presorted:
-        scales = TokenScales(chunk.scratch["sorted_scales"], 1, up.slots)
+def _token_scales(chunk: Chunk, shape: LayerShape) -> Fields:
+    """Of block FP8. The caller's are read where they lie, and in the batched form by expert."""
+    given = chunk.call.tokens.block_scale
+    if given is None or shape.precision is not Precision.FP8_BLOCK:
+        return {
+            "input_scales": chunk.scratch["token_scales"],
+            "input_scale_row_stride": shape.format.scale_columns(shape.hidden),
+            "input_scale_block_stride": 1,
+        }
+    by_row, by_block = given.stride()[-2:]
+    by_expert = given.stride(0) - given.shape[1] * by_row if given.ndim == 3 else 0
     return {
-        "input_scales": scales.start,
-        "input_scale_row_stride": scales.row_stride,
-        "input_scale_block_stride": scales.block_stride,
-        "input_scale_expert_offset": scales.expert_offset,
+        "input_scales": Late(*chunk.locate(given)).plus(4 * chunk.first * by_row),
+        "input_scale_row_stride": by_row,
+        "input_scale_block_stride": by_block,
+        "input_scale_expert_offset": by_expert,
     }
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from flashinfer_moe.core import FP8_BLOCK_SIZE, Precision, round_up
-from flashinfer_moe.jit import Late
 from flashinfer_moe.kernels.gemm import DEQUANT_COLUMNS, TABLE_COLUMNS, Output, Tile
 from flashinfer_moe.kernels.routing import Conversion
 from flashinfer_moe.runtime.cuda.plan import Chunk, Rows
@@ -18,15 +17,6 @@ class Operands(NamedTuple):
     tokens: Conversion  # by the routing kernel
     output: Output  # of the up GEMM
     requantize: Conversion = Conversion.NONE  # what another kernel then has to make of that
-
-
-class TokenScales(NamedTuple):
-    """Of block FP8, with strides in floats."""
-
-    start: Late
-    row_stride: int
-    block_stride: int
-    expert_offset: int = 0  # in the batched form, beyond the rows' own
 
 
 def operands(shape: LayerShape, up_tile: Tile) -> Operands:
@@ -92,16 +82,3 @@ def input_rows(chunk: Chunk, shape: LayerShape, tokens: int, up_tile: Tile) -> R
         return chunk.rows(chunk.call.tokens.data)
     stride = (fp4_stride if shape.w4a4 else operand_bytes)(shape, shape.hidden)
     return Rows(chunk.scratch[buffer], stride)
-
-
-def token_scales(chunk: Chunk, shape: LayerShape) -> TokenScales:
-    """The caller's are read where they lie."""
-    given = chunk.call.tokens.block_scale
-    if given is None or shape.precision is not Precision.FP8_BLOCK:
-        return TokenScales(
-            chunk.scratch["token_scales"], shape.format.scale_columns(shape.hidden), 1
-        )
-    by_row, by_block = given.stride()[-2:]
-    start = Late(*chunk.locate(given)).plus(4 * chunk.first * by_row)
-    by_expert = given.stride(0) - given.shape[1] * by_row if given.ndim == 3 else 0
-    return TokenScales(start, by_row, by_block, by_expert)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flashinfer_moe.core import Counts, Format, Logits, Precision, ceil_div, round_up
+from flashinfer_moe.core import Counts, Format, Logits, ceil_div, round_up
 from flashinfer_moe.core.layouts import SCALE_TILE_ROWS
 from flashinfer_moe.jit import Grid, Late
 from flashinfer_moe.kernels import fp4
@@ -21,7 +21,6 @@ from flashinfer_moe.runtime.cuda.launches.operands import (
     input_rows,
     operand_bytes,
     operands,
-    token_scales,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Chunk, Launch, Locate, rows_of
 
@@ -101,7 +100,6 @@ def route_and_sort(up: Projection, down: Projection) -> list[Launch]:
             "choice": fields.choice(chunk, tokens),
             "sort": _sort(chunk, choosers, up, down),
             "convert": convert,
-            "scales": _sorted_scales(chunk, up) if shape.precision is Precision.FP8_BLOCK else {},
             "presorts": tile.presorted,
         }
 
@@ -247,19 +245,6 @@ def _convert(chunk: Chunk, up: Projection) -> Fields:
         "target": rows.start,
         "target_scales": chunk.scratch["token_scales"],
         "target_stride": rows.stride,
-    }
-
-
-def _sorted_scales(chunk: Chunk, up: Projection) -> Fields:
-    shape = up.batch.shape
-    source = token_scales(chunk, shape)
-    return {
-        "source": source.start,
-        "target": chunk.scratch["sorted_scales"],
-        "row_stride": source.row_stride,
-        "block_stride": source.block_stride,
-        "target_stride": up.slots,
-        "columns": shape.format.scale_columns(shape.hidden),
     }
 
 

@@ -21,7 +21,6 @@ def takes(batch: Batch) -> bool:
 def plan(batch: Batch) -> Plan:
     up, down = grouped.projections(batch._replace(finalize=False))
     sizes = dict(buffers(batch.shape, batch.tokens))
-    del sizes["sorted_scales"]
     if input_buffer(batch.shape, batch.tokens, up.gemm.tile) != "results":
         del sizes["results"]
     gemms = [gemm.up(up, overlaps=False)] if batch.up_only else grouped.after_sort(up, down)

@@ -69,9 +69,9 @@ def _most_tokens(batch: Batch) -> int:
         return 0
     if batch.block:
         return MOST_TOKENS if batch.block.shared else 2
-    # Dequantising costs the GEMM more than the GEMV.
-    if size > _SMALL_BYTES or (shape.intermediate > _NARROW and not shape.dequantizes):
+    if size > _SMALL_BYTES or shape.intermediate > _NARROW:
         return 1
+    # Dequantising costs the GEMM more than the GEMV.
     return 3 if size <= _TINY_BYTES and shape.dequantizes else 2
 
 

@@ -30,6 +30,7 @@ from flashinfer_moe.runtime.cuda.plan import Batch, Buffers, Launch, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
 
 _ROW_BYTES = 5 << 20  # of the down GEMM's input, which L2 keeps beside a slab
+_SIGNALLED_ROWS = 256  # fewer are requantised sooner than the up GEMM signals them
 _MOST_SLABS = 8  # beyond that, the gaps between launches cost what L2 saves
 _SLAB_STEP = 256  # columns: whole tiles, and whole lines for finalize to discard
 
@@ -71,7 +72,8 @@ def up_launches(up: gemm.Projection, overlaps: bool) -> list[Launch]:
         launches.append(routing.table_units(batch))
     if operands(batch.shape, tile).requantize is Conversion.NONE:
         return [*launches, gemm.up(up, overlaps)]
-    signals = ends_expert_by_expert(batch, tile)
+    rows = batch.likely_tokens * batch.shape.slots
+    signals = rows >= _SIGNALLED_ROWS and ends_expert_by_expert(batch, tile)
     return [*launches, gemm.up(up, signals), routing.requantize(up, signals)]
 
 
@@ -87,7 +89,6 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
         "counts": 4 * min(tokens, MAX_ROUTING_BLOCKS) * shape.experts,
         **dict.fromkeys(by_slot, 4 * slots),
         "token_scales": fp8 * 4 * tokens * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
-        "sorted_scales": shape.format.tiled * 4 * slots * ceil_div(shape.hidden, FP8_BLOCK_SIZE),
         "activation_scales": fp8 * 4 * slots * ceil_div(shape.intermediate, FP8_BLOCK_SIZE),
         "table_units": finds_units(shape) * 8 * shape.experts,
         "converted_tokens": shape.format.quantized * min(tokens * token_bytes, CONVERTED_BYTES),

@@ -25,7 +25,7 @@ from flashinfer_moe.runtime.cuda.tiles import Tactic
 _MOST_SPANS = 16
 _COUNTER_BYTES = 128  # a line each, since all summers poll it
 _MOST_POLLS = 256  # some 0.2 ms, where a slab takes 5 us
-_FIRST_SPAN_MEAN, _LATER_SPAN_MEAN = 48, 100
+_FIRST_SPAN_MEAN, _LATER_SPAN_MEAN = 48, 100  # tokens of an expert that make a span worth it
 
 
 class Spans(NamedTuple):

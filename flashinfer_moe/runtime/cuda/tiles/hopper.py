@@ -45,11 +45,6 @@ def _full(problem: Problem, tile: Tile) -> bool:
     return problem.typical > (192 if problem.is_up else 120)
 
 
-def _about_one(problem: Problem, tile: Tile) -> bool:
-    """Wide experts, most of which fill one tile. A pair of blocks would have half a tile each."""
-    return problem.shape.intermediate >= 1024 and 112 < problem.mean <= tile.tokens
-
-
 def _several(problem: Problem, tile: Tile) -> bool:
     return problem.typical > tile.tokens
 
@@ -114,10 +109,10 @@ ROWS = [
     Row(_UNSCALED, DOWN, _WIDE, Tile(192, 2, 2, cluster=2), (fills, _many)),
     Row(_DIRECT, DOWN, _WIDE, Tile(160, 2, 2, cluster=2), (fills, _several)),
     Row(_DIRECT, BOTH, _WIDE, Tile(160, 2, 2), (fills,)),
-    Row(_BLOCK, BOTH, (96, MANY), _ON_M, (fills, _about_one)),
     Row(_BLOCK, UP, (96, MANY), replace(_ON_M, cluster=2, presorted=True), (fills, _full, _tall)),
     Row(_BLOCK, DOWN, (96, MANY), replace(_ON_M, cluster=2), (fills, _full)),
     Row(_BLOCK, UP, (96, MANY), _ON_M, (fills, _full)),
+    Row(_BLOCK, DOWN, (96, MANY), _ON_M, None),
     Row(_BLOCK, UP, (64, MANY), Tile(96, 2, 2, cluster=2, presorted=True), (fills, _presorts)),
     Row(_BLOCK, UP, (64, MANY), Tile(96, 2, 2, presorted=True), None),
     Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, cluster=2), (fills, _exactly_two)),
