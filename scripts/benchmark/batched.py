@@ -16,8 +16,9 @@ from torch import Tensor
 
 from flashinfer_moe import Routing, batched_moe
 from flashinfer_moe.benchmarking import Rates, Workload
+from flashinfer_moe.core import codecs
 from scripts.benchmark.__main__ import checkpoint_workload, describe_case
-from scripts.benchmark.dispatched import check_and_time, in_block_fp8
+from scripts.benchmark.dispatched import check_and_time
 from scripts.benchmark.standings import OURS
 
 _CALLS = 4
@@ -36,7 +37,7 @@ def race(
 ) -> dict[str, float]:
     experts = workload.experts
     x = torch.randn(len(counts), capacity, experts.hidden_size, device=experts.device).bfloat16()
-    data, scales = in_block_fp8(x)
+    data, scales = codecs.quantize_fp8(x.float())
     arguments = data, scales.mT.contiguous().mT, counts, mean  # DeepEP's scales lie by block
     exact = workload.exact(x[:, 0], torch.eye(len(x), device=x.device))
     return check_and_time(forwards, workload, [arguments] * _CALLS, (slice(None), 0), exact)

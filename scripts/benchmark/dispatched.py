@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from flashinfer_moe import ops
 from flashinfer_moe.benchmarking import Workload, token_errors
-from flashinfer_moe.core import Call, Choices, Format, Tokens
+from flashinfer_moe.core import Call, Choices, Format, Tokens, codecs
 from flashinfer_moe.dispatch import execute
 from flashinfer_moe.tuning.timing import time_in_turns
 from scripts.benchmark.__main__ import checkpoint_workload, describe_case
@@ -29,16 +29,9 @@ _SLOTS, _RANKS = 8, 8
 _CALLS, _ROUNDS, _CHECKED_TOKENS = 2, 7, 128
 
 
-def in_block_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Elements and scales."""
-    blocks = x.float().unflatten(-1, (-1, 128))
-    scales = blocks.abs().amax(-1) / 448
-    return (blocks / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn), scales
-
-
 def dispatch(workload: Workload, x: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
     """The tokens, their scales, and the weights and ids of their slots."""
-    data, scales = in_block_fp8(x)
+    data, scales = codecs.quantize_fp8(x.float())
     weights, ids = ops.route(logits, workload.routing)
     foreign, order = (0, _SLOTS - ids.shape[1]), torch.rand(len(x), _SLOTS).argsort().to(x.device)
     weights, ids = F.pad(weights, foreign), F.pad(ids, foreign, value=workload.experts.num_experts)
