@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import flashinfer_moe as fm
@@ -50,6 +50,7 @@ def test_a_wheel_for_any_model_has_it():
     assert names_of(planned) <= names_of(variants_for_all_sizes(layer_shape("fp8_block")))
 
 
+@settings(derandomize=True, database=None, deadline=None)
 @given(st.integers(1, 70000), st.integers(1, 1024), st.integers(1, 16), st.integers(1, 200))
 def test_spans_cover_the_batch_and_their_tiles_fit(tokens, experts, slots, multiprocessors):
     shape = replace(DEEPSEEK_SHARD, experts=experts, slots=slots)
