@@ -27,11 +27,18 @@ struct Fragments {
   }
 };
 
-// BF16 worth 2^-126 of the codes: sign on bit 15, the other three bits on 8..6. The multiply lays
-// each nibble down in both places at once.
+// The bits of `set` where the mask has ones, and those of `clear` elsewhere.
+template <u32 kMask>
+DEVICE u32 select_bits(u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "n"(kMask));
+  return set;
+}
+
+// BF16 worth 2^-126 of the codes: sign on bit 15, the other three bits on 8..6. Both nibbles of a
+// byte are spread at once, the low one four bits short of its place.
 DEVICE u32 e2m1_pair(u32 codes, int i) {
-  codes >>= i / 2 * 8;
-  return (i % 2 ? (codes & 0x00f000f0) * 0x104 : (codes & 0x000f000f) * 0x1040) & 0x81c081c0;
+  const u32 both = select_bits<0x88008800>(i < 2 ? codes << 8 : codes, i < 2 ? codes << 2 : codes >> 6);
+  return (i % 2 ? both : both << 4) & 0x81c081c0;
 }
 
 // The last four bits of these count in ones. Nibbles i and i + 4 are XORed into them.
