@@ -8,6 +8,7 @@
 
 using Number = Config::Routed::Number;
 using PartialSums = float[kTileRows];
+constexpr int kSlotsAtOnce = 8;  // nothing else can hide the latency of the final sum's reads
 
 template <class Gemv>
 DEVICE void project(const FewTokensParams& params, const GemvParams& own, int expert, int row,
@@ -24,6 +25,9 @@ DEVICE void project(const FewTokensParams& params, const GemvParams& own, int ex
     __syncwarp();
     input.stage(row, 0, 1);
     __syncwarp();
+    // Started any earlier, the next kernel's blocks would pile up wherever the up kernel ends
+    // first.
+    let_next_kernel_start();
     sums = dot.multiply(input, 1, [](int) {});
   }
   if (lane_index() % 4 == 0)
@@ -65,8 +69,7 @@ extern "C" __global__ void __maxnreg__(Config::kRegisters)
   const bool is_gated = kExists<Config::Shared> && params.shared_gates;
   const float gate = is_gated ? sigmoid(__ldcg(params.shared_gates + token)) : 1;
   __syncthreads();
-  // Started any earlier, the next kernel's blocks would pile up wherever the up kernel ends first.
-  let_next_kernel_start();
+  let_next_kernel_start();  // by the warps that had no expert
 
   const int feature = blockIdx.x * kTileRows + threadIdx.x;
   const auto store = [&](int row, float value) {
@@ -74,11 +77,22 @@ extern "C" __global__ void __maxnreg__(Config::kRegisters)
   };
   if (threadIdx.x < kTileRows && feature < params.routed.weights.features) {
     float sum = 0;
-#pragma unroll 4
-    for (int slot = 0; slot < slots; ++slot) {
-      const float value = rounded_sum(routed_sums + slot * parts, parts);
-      if (params.row_of_slot) store(token * slots + slot, value);
-      sum += weights[slot] * value;
+#pragma unroll 1
+    for (int first = 0; first < slots; first += kSlotsAtOnce) {
+      float values[kSlotsAtOnce], factors[kSlotsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kSlotsAtOnce; ++i) {
+        const int slot = min(first + i, slots - 1);
+        values[i] = rounded_sum(routed_sums + slot * parts, parts), factors[i] = weights[slot];
+      }
+#pragma unroll
+      for (int i = 0; i < kSlotsAtOnce; ++i) {
+        if (first + i < slots) sum += factors[i] * values[i];
+      }
+    }
+#pragma unroll 1
+    for (int slot = 0; slot < slots && params.row_of_slot; ++slot) {
+      store(token * slots + slot, rounded_sum(routed_sums + slot * parts, parts));
     }
     if constexpr (kExists<Config::Shared>) {
       const float2 both =

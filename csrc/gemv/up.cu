@@ -61,13 +61,15 @@ DEVICE void project(const FewTokensParams& params, const GemvParams& own, int bl
   __syncthreads();
   const Slot slot = chosen;
   if (slot.expert == kEmptySlot) return;
-  dot.start_loading(slot.expert);
 
   // The down kernel should ask for its first weights as this one asks for its last.
-  const float factor = slot.weight * (own.row_scales ? __ldcg(own.row_scales + token) : 1);
-  float2 sums = dot.multiply(input, factor, [&](int steps_left) {
+  const auto lead = [&](int steps_left) {
     if (steps_left <= params.lead_steps) let_next_kernel_start();
-  });
+  };
+  lead(own.part_steps);
+  dot.start_loading(slot.expert);
+  const float factor = slot.weight * (own.row_scales ? __ldcg(own.row_scales + token) : 1);
+  float2 sums = dot.multiply(input, factor, lead);
   if (lane % 4 == 0) partial_sums[warp][lane / 4] = sums;
   __syncthreads();
   if (part > 0) return;
