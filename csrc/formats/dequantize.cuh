@@ -37,7 +37,8 @@ DEVICE u32 select_bits(u32 set, u32 clear) {
 // BF16 worth 2^-126 of the codes: sign on bit 15, the other three bits on 8..6. Both nibbles of a
 // byte are spread at once, the low one four bits short of its place.
 DEVICE u32 e2m1_pair(u32 codes, int i) {
-  const u32 both = select_bits<0x88008800>(i < 2 ? codes << 8 : codes, i < 2 ? codes << 2 : codes >> 6);
+  const u32 both =
+      select_bits<0x88008800>(i < 2 ? codes << 8 : codes, i < 2 ? codes << 2 : codes >> 6);
   return (i % 2 ? both : both << 4) & 0x81c081c0;
 }
 

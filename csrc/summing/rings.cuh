@@ -24,8 +24,6 @@ struct SlabGemm {
 template <int kStages>
 class Ring {
  public:
-  static constexpr int kLength = kStages;
-
   DEVICE void init(int producers, int consumers) {
     if (threadIdx.x < kStages)
       full_[threadIdx.x].init(producers), empty_[threadIdx.x].init(consumers);

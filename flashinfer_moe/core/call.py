@@ -18,9 +18,9 @@ from flashinfer_moe.core.expert_set import (
     differentiable_parts,
     input_dtype_at,
 )
-from flashinfer_moe.core.formats import Format, InputDtype, Precision
+from flashinfer_moe.core.formats import Format, InputDtype, Precision, ceil_div
 from flashinfer_moe.core.layouts import Layout
-from flashinfer_moe.core.routing import Choice, Choices, Counts, Logits, Routing
+from flashinfer_moe.core.routing import Choice, Choices, Counts, Logits, Routing, sent_from
 from flashinfer_moe.core.tokens import Tokens
 from flashinfer_moe.core.weight import Weight
 
@@ -128,11 +128,19 @@ class Call:
         other = self.input_dtype_at(self.tokens.count)
         return other.precision if other else self.experts.format.spec.precision
 
+    def likely_tokens(self, tokens: int) -> int:
+        """How many tokens, routed evenly, would load the experts as so many of this call's do."""
+        choice, local = self.choice, self.experts.num_experts
+        if isinstance(choice, Counts):
+            return min(ceil_div(tokens * choice.expected, max(choice.capacity, 1)), tokens)
+        if isinstance(choice, Choices) and choice.dispatched:
+            return sent_from(tokens, choice.slots, local / (self.routed_experts or local))
+        return tokens
+
     def input_dtype_at(self, tokens: int) -> InputDtype | None:
         """That of such a call with so many tokens. None stands for the format's own."""
-        mean = tokens * self.choice.slots / (self.routed_experts or self.experts.num_experts)
-        if isinstance(self.choice, Counts):
-            mean = min(mean, self.choice.expected)
+        experts = self.routed_experts or self.experts.num_experts
+        mean = self.likely_tokens(tokens) * self.choice.slots / experts
         return input_dtype_at(self.experts, math.inf if self.batch_invariant else mean)
 
     def _check_tokens(self, device: torch.device) -> None:

@@ -178,8 +178,8 @@ class Choices:
     """A choice already made: [T, k] global ids, and their weights (None means ones).
 
     If `packed`, each int32 holds `id << 16 | bits of the BF16 weight`. `num_experts` counts those
-    that the ids were chosen among. It tells a plan what load to expect, and changes no result.
-    So does `dispatched`: an all-to-all has sent only tokens that have an expert here.
+    that the ids were chosen among. It tells a plan what load to expect. So does `dispatched`: an
+    all-to-all has sent only tokens that have an expert here.
     """
 
     weights: Tensor | None
@@ -249,3 +249,8 @@ class Counts:
 
 
 Choice = Logits | Choices | Counts
+
+
+def sent_from(arrived: int, slots: int, local_share: float) -> int:
+    """How many tokens all ranks are likely to have, if so many have an expert here."""
+    return round(arrived / (1 - max(1 - local_share, 0) ** slots))

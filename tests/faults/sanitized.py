@@ -74,19 +74,24 @@ def _distinct_tactics(shape):
 
 
 def _run_layer(recipe, experts, tokens, tactics, device):
-    os.environ[RUN_AS_VARIABLE] = recipe.run_as
-    device_of.cache_clear()
     x, (weights, ids) = random_tokens(tokens, experts), random_choices(tokens, _SLOTS, experts=3)
     ids[:, 0] = 2  # more than a tile's worth
     ids[::3, 1], ids[1] = 2**31 - 1, -1
     x[-1, ::2], x[-2] = torch.nan, torch.inf
+    _check(recipe, experts, (x, weights, ids), tactics, device, finite=tokens - 2)
+
+
+def _check(recipe, experts, inputs, tactics, device, finite=None):
+    """Only the `finite` first tokens are compared."""
+    os.environ[RUN_AS_VARIABLE] = recipe.run_as
+    device_of.cache_clear()
 
     def call_on(device, count):
-        rows, *choice = (tensor[:count].to(device) for tensor in (x, weights, ids))
-        return Call(Tokens(rows), experts.to(device), Choices(*choice), x.dtype, **recipe.options)
+        x, *choice = (tensor[:count].to(device) for tensor in inputs)
+        return Call(Tokens(x), experts.to(device), Choices(*choice), x.dtype, **recipe.options)
 
-    result = run_with(call_on(device, tokens), tactics, _MULTIPROCESSORS)
-    assert_agrees(result.cpu()[:-2], expect(call_on("cpu", tokens - 2)))
+    result = run_with(call_on(device, None), tactics, _MULTIPROCESSORS)
+    assert_agrees(result.cpu()[:finite], expect(call_on("cpu", finite)))
 
 
 def summed(card):
@@ -107,21 +112,10 @@ def single_tokens(*names):
             experts = RECIPES[name].experts(experts=3, hidden=1024, intermediate=256)
             shape = RECIPES[name].shape(experts, _SLOTS, card)
             specs = specs_of(shape, 1, multiprocessors=_MULTIPROCESSORS).values()
-            yield Job([*specs], partial(_run_single_token, experts))
+            inputs = random_tokens(1, experts), *random_choices(1, _SLOTS, experts=3)
+            yield Job([*specs], partial(_check, RECIPES[name], experts, inputs, None))
 
     return jobs
-
-
-def _run_single_token(experts, device):
-    os.environ[RUN_AS_VARIABLE] = ""
-    device_of.cache_clear()
-    x, choice = random_tokens(1, experts), random_choices(1, _SLOTS, experts=3)
-
-    def call_on(device):
-        chosen = Choices(*(tensor.to(device) for tensor in choice))
-        return Call(Tokens(x.to(device)), experts.to(device), chosen, x.dtype)
-
-    assert_agrees(run_with(call_on(device), None, _MULTIPROCESSORS).cpu(), expect(call_on("cpu")))
 
 
 def blocks(*pairs):
@@ -159,7 +153,9 @@ def serving(*names):
             recipe = RECIPES[name]
             hidden, intermediate = (round_up(n, recipe.size_step) for n in (328, 136))
             experts = recipe.experts(experts=3, hidden=hidden, intermediate=intermediate)
-            batched = specs_of(recipe.shape(experts, 1, card), 3 * _CAPACITY, expected=3 * 16)
+            batched = specs_of(
+                recipe.shape(experts, 1, card), 3 * _CAPACITY, likely=3 * 16, batched=True
+            )
             yield Job([*batched.values()], partial(_run_batched, experts))
             hooked = specs_of(recipe.shape(experts, _SLOTS, card), _CAPACITY, hooks=True)
             yield Job([*hooked.values()], partial(_run_hooks, experts))

@@ -146,6 +146,15 @@ def test_only_large_batches_get_fp8_inputs_unless_they_are_invariant(device):
     assert_same_bits(fm.moe(x[:3], logits[:3], experts, ROUTING, batch_invariant=True), large[:3])
 
 
+@pytest.mark.parametrize(("dispatched", "expected"), [(False, None), (True, "fp8")])
+def test_dispatched_tokens_stand_for_those_of_all_ranks(dispatched, expected):
+    experts = random_experts("nvfp4", experts=2, input_dtype="fp8")
+    # Of sixteen experts, the two here get every token that arrives, and not an eighth.
+    x, ids = random_tokens(ENOUGH, experts), torch.arange(ENOUGH)[:, None] % 2
+    choice = Choices(None, ids, num_experts=16, dispatched=dispatched)
+    assert Call(Tokens(x), experts, choice, x.dtype).input_dtype_at(ENOUGH) == expected
+
+
 @pytest.mark.parametrize("format", FP8)
 def test_fp8_weights_lose_little_with_16_bit_inputs(format):
     experts = random_experts(format)

@@ -41,18 +41,23 @@ class Batch(NamedTuple):
     multiprocessors: int = 132
     block: BlockShape | None = None  # if the logits are still to be worked out
     hooks: bool = False  # the up GEMM takes an addend, or gives its activations
-    expected: int | None = None  # in the batched form: how many of the tokens are likely to exist
+    likely: int | None = None  # see `Call.likely_tokens`; by default, `tokens`
+    batched: bool = False  # the tokens lie in a batch for each expert
     up_only: bool = False  # in the batched form
-    sent_from: int | None = None  # after an all-to-all: the likely tokens of all ranks
 
     @property
     def likely_tokens(self) -> int:
-        return self.expected or self.sent_from or self.tokens
+        return self.likely or self.tokens
+
+    @property
+    def likely_rows(self) -> float:
+        """The slots whose expert is local."""
+        return self.shape.mean_load(self.likely_tokens) * self.shape.experts
 
     def allows(self, tile: Tile) -> bool:
         if tile.tokens_on_m and (self.invariant or self.hooks):
             return False
-        return self.expected is None or not tile.presorted  # batches are read where they lie
+        return not (self.batched and tile.presorted)  # batches are read where they lie
 
 
 class Launch(NamedTuple):

@@ -12,12 +12,10 @@ from torch import Tensor
 from flashinfer_moe.core import (
     Block,
     Call,
-    Choices,
     Counts,
     Logits,
     Unfinalized,
     Work,
-    ceil_div,
     checks,
     door,
 )
@@ -202,15 +200,11 @@ def _chunk_tokens(call: Call, shape: LayerShape) -> int:
 def _plan(
     call: Call, shape: LayerShape, tokens: int, device: Device, choose: Chooser | None
 ) -> Plan:
-    expected = sent_from = None
-    if isinstance(call.choice, Counts):
-        expected = min(ceil_div(tokens * call.choice.expected, call.choice.capacity), tokens)
-    if isinstance(call.choice, Choices) and call.choice.dispatched:
-        sent_from = shape.sent_from(tokens)
-    tactics = choose(shape, sent_from or tokens, device) if choose and expected is None else None
+    likely, batched = call.likely_tokens(tokens), isinstance(call.choice, Counts)
+    tactics = choose(shape, likely, device) if choose and not batched else None
     options = call.finalize, call.batch_invariant, tactics, device.multiprocessors
-    batch = Batch(shape, tokens, *options, hooks=call.has_hooks, sent_from=sent_from)
-    return make_plan(batch._replace(expected=expected, up_only=call.up_only))
+    batch = Batch(shape, tokens, *options, hooks=call.has_hooks, likely=likely)
+    return make_plan(batch._replace(batched=batched, up_only=call.up_only))
 
 
 def _launches(

@@ -121,10 +121,9 @@ class LayerShape:
     def all_experts(self) -> int:
         return self.routed_experts or self.experts
 
-    def sent_from(self, arrived: int) -> int:
-        """How many tokens all ranks are likely to have, if so many have an expert here."""
-        foreign = max(1 - self.experts / self.all_experts, 0)
-        return round(arrived / (1 - foreign**self.slots))
+    def mean_load(self, tokens: int) -> float:
+        """The tokens of one expert under even routing."""
+        return tokens * self.slots / self.all_experts
 
     def groups(self, is_up: bool) -> Groups | None:
         return self.up_groups if is_up else self.down_groups

@@ -34,14 +34,10 @@ def variants_for_batches(shape: LayerShape, up_only: bool = False) -> list[Varia
     """Everything that the batched form launches. The up GEMM alone is given no expected count."""
     shape = replace(shape, slots=1, routed_experts=shape.experts)
     most = shape.experts * (Counts.expected if up_only else _ANY_COUNT)
-    batch = Batch(shape, _ANY_BATCH, hooks=up_only, up_only=up_only)
+    batch = Batch(shape, _ANY_BATCH, hooks=up_only, batched=True, up_only=up_only)
     pairs = _steps(most)
     return _variants(
-        (
-            plan
-            for low, high in pairs
-            for plan in _plans_between(batch._replace(expected=low), high)
-        ),
+        (plan for low, high in pairs for plan in _plans_between(batch._replace(likely=low), high)),
         [],
     )
 
@@ -75,7 +71,7 @@ def _plans_between(batch: Batch, high: int) -> Iterator[Plan]:
     """Bisects, to find a tile that serves only a few counts."""
 
     def of(tokens: int) -> Batch:
-        return batch._replace(expected=tokens) if batch.expected else batch._replace(tokens=tokens)
+        return batch._replace(likely=tokens) if batch.batched else batch._replace(tokens=tokens)
 
     low, first, last = batch.likely_tokens, make_plan(batch), make_plan(of(high))
     if high - low <= 1 or first.variants == last.variants:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from flashinfer_moe.core import Block, Call, Counts, ExpertSet, Format, Logits, Work, checks
+from flashinfer_moe.core.routing import sent_from
 from flashinfer_moe.jit import CompilerNotFoundError, MissingJITCacheError
 from flashinfer_moe.kernels.source import Variant
 from flashinfer_moe.runtime import cuda
@@ -51,7 +52,8 @@ def warmup(
     shape = LayerShape.of(experts, slots, dtype, device.arch, routed_experts, quantized_tokens)
     shapes = shape.in_any_batch(experts)
     cuda.check_runs(*shapes)
-    max_tokens = shape.sent_from(max_tokens) if dispatched else max_tokens
+    if dispatched:
+        max_tokens = sent_from(max_tokens, slots, shape.experts / shape.all_experts)
     beside = LayerShape.of(shared, 1, dtype, device.arch) if shared else None
     variants = [v for own in shapes for v in cuda.variants_for_layer(own, max_tokens)]
     if hooks:

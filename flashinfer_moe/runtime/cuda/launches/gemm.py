@@ -216,9 +216,9 @@ def _packing(layout: Layout) -> Packing:
 def _prefetch_bytes(batch: Batch) -> int:
     """What memory delivers while so many tokens are routed, as long as L2 can keep it."""
     shape, tokens = batch.shape, batch.likely_tokens
-    if 2 * tokens * shape.slots < shape.all_experts:  # a block cannot guess its first expert
+    if shape.mean_load(tokens) < 0.5:  # a block cannot guess its first expert
         return 0
     # Only the first stage is worth it where arithmetic limits the rest, or nothing is routed.
-    if shape.dequantizes or shape.w4a8 or batch.expected:
+    if shape.dequantizes or shape.w4a8 or batch.batched:
         return 32 << 10
     return (min(48 + tokens // 2, 256) if tokens <= 1024 else 96) << 10  # tokens need L2 as well

@@ -213,7 +213,7 @@ def requantize(up: Projection, overlaps: bool) -> Launch:
 
 def finalize(batch: Batch, slab: range) -> Launch:
     shape = batch.shape
-    filled = batch.likely_tokens * shape.slots * shape.experts / shape.all_experts / batch.tokens
+    filled = batch.likely_rows / batch.tokens
     most = min(int(kernels.FINALIZE_WARP_SLOTS / filled), 32 // shape.slots)
     # A small batch needs its warps more than it needs loads in flight in each.
     warp_tokens = max(most, 1) if batch.tokens >= 256 else 1

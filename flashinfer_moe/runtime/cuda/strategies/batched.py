@@ -15,7 +15,7 @@ from flashinfer_moe.runtime.cuda.strategies import grouped
 
 
 def takes(batch: Batch) -> bool:
-    return batch.expected is not None
+    return batch.batched
 
 
 def plan(batch: Batch) -> Plan:
@@ -33,6 +33,6 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
 
 def plans_for_all_sizes(shape: LayerShape) -> Iterator[Plan]:
     if not (shape.w4a4 or shape.quantized_tokens):
-        yield plan(Batch(shape, 1, expected=1))
+        yield plan(Batch(shape, 1, batched=True))
         if shape.format.tiled and not shape.input_dtype:  # such tokens may come quantised
-            yield plan(Batch(replace(shape, quantized_tokens=shape.format), 1, expected=1))
+            yield plan(Batch(replace(shape, quantized_tokens=shape.format), 1, batched=True))

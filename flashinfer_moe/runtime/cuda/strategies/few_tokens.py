@@ -63,7 +63,7 @@ def _most_tokens(batch: Batch) -> int:
     """Each token reads its experts for itself, so only the launches saved can pay for more."""
     shape = batch.shape
     weights = shape.hidden * shape.intermediate * (2 + shape.activation.gated)
-    visited = shape.slots * shape.experts / shape.all_experts
+    visited = shape.mean_load(1) * shape.experts
     size = visited * weights * shape.format.spec.element.bits / 8
     if size > _MOST_BYTES:
         return 0

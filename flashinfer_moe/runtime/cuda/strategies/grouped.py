@@ -113,19 +113,15 @@ def ends_expert_by_expert(batch: Batch, up_tile: Tile) -> bool:
 def gemms_overlap(batch: Batch, up_tile: Tile) -> bool:
     shape, tokens = batch.shape, batch.tokens
     # Some inputs of the up GEMM lie where the down GEMM writes.
-    reads_results = batch.expected is None and input_buffer(shape, tokens, up_tile) == "results"
+    reads_results = not batch.batched and input_buffer(shape, tokens, up_tile) == "results"
     is_next = operands(shape, up_tile).requantize is Conversion.NONE
     return is_next and not reads_results and ends_expert_by_expert(batch, up_tile)
 
 
 def slabs(batch: Batch) -> list[range]:
     """Results that are summed slab by slab never leave L2, but each slab reads the rows again."""
-    shape, room, width = (
-        batch.shape,
-        hardware(batch.shape.arch).family.slab_bytes,
-        batch.shape.hidden,
-    )
-    rows = batch.likely_tokens * shape.slots * shape.experts // shape.all_experts
+    shape, rows, width = batch.shape, round(batch.likely_rows), batch.shape.hidden
+    room = hardware(shape.arch).family.slab_bytes
     rows_stay_too = rows * operand_bytes(shape, shape.intermediate) <= _ROW_BYTES
     if batch.finalize and rows_stay_too and room < 2 * rows * width <= _MOST_SLABS * room:
         width = round_up(ceil_div(width, ceil_div(2 * rows * width, room)), _SLAB_STEP)

@@ -128,8 +128,7 @@ def _has_sizes(shape: LayerShape) -> bool:
 def _pays(batch: Batch) -> bool:
     """Each span reads the weights again, and needs a tile of rows for most multiprocessors."""
     shape, spans = batch.shape, Spans.of(batch)
-    mean = batch.likely_tokens * shape.slots / shape.all_experts
-    rows = mean * shape.experts
+    mean, rows = shape.mean_load(batch.likely_tokens), batch.likely_rows
     return (
         mean >= _FIRST_SPAN_MEAN + _LATER_SPAN_MEAN * (spans.number - 1)
         and 2 * rows * shape.hidden > WGMMA.slab_bytes

@@ -104,7 +104,7 @@ def fills(problem: Problem, tile: Tile) -> bool:
 
 
 def problems(shape: LayerShape, tokens: int) -> Iterator[Problem]:
-    mean = tokens * shape.slots / shape.all_experts
+    mean = shape.mean_load(tokens)
     # Real routers favour some experts twofold, on top of chance.
     busy = min(tokens, 1.5 * mean + 2 * math.sqrt(mean) + 4)
     experts = shape.experts * -math.expm1(-mean)
