@@ -15,6 +15,25 @@ DEVICE uint4 load_if(bool enabled, const void* address) {
   return words;
 }
 
+// The same, through it.
+DEVICE uint4 load_cached_if(bool enabled, const void* address) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred enabled; setp.ne.b32 enabled, %4, 0;"
+      "@enabled ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "r"(int(enabled)), "l"(address)
+      : "memory");
+  return words;
+}
+
+DEVICE void store_streaming_if(bool enabled, void* address, uint4 words) {
+  asm volatile(
+      "{ .reg .pred enabled; setp.ne.b32 enabled, %0, 0;"
+      "@enabled st.global.cs.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(enabled)),
+      "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
 DEVICE void store_if(bool enabled, void* address, uint4 words) {
   asm volatile(
       "{ .reg .pred enabled; setp.ne.b32 enabled, %0, 0;"

@@ -4,18 +4,28 @@
 #include "formats/layouts.cuh"
 #include "formats/numbers.cuh"
 #include "params.cuh"
+#include "ptx/global.cuh"
 
 // A warp converts one piece of a row at a time, with all of its loads in flight together: kChunks
-// for each lane. A source's `load` gives the eight values from `column` on.
+// for each lane. A source's `load` gives the eight values from `column` on, or its `load_piece` all
+// of a lane's, with zeros past the row's end.
 struct RowSource {
   static constexpr int kChunks = 4;
 };
 
+// Converting is bound by its instructions, so the commonest source spends none on its padding.
 template <class Number>
 struct From16Bit : RowSource {
-  static DEVICE Chunk load(const ConvertParams& params, int row, int column) {
-    const u8* bytes = params.source + row * params.source_stride + 2 * column;
-    return Chunk::unpack<Number>(*reinterpret_cast<const uint4*>(bytes));
+  static DEVICE void load_piece(const ConvertParams& params, int row, int first,
+                                Chunk (&chunks)[kChunks]) {
+    const u8* source = params.source + row * params.source_stride + 2 * first;
+    uint4 bits[kChunks];
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      bits[i] = load_cached_if(first < params.columns - 256 * i, source + 512 * i);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) chunks[i] = Chunk::unpack<Number>(bits[i]);
   }
 };
 
@@ -153,14 +163,14 @@ struct ToScaledRow {
     const float scale =
         E4m3::scale_for(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax))));
     if (lane_index() == 0) params.target_scales[row] = scale;
+    // In table order a chunk's halves go apart, each next to that of the chunk 32 columns away.
+    const bool odd = lane_index() & 4;
+    const int own = 8 * lane_index(), shift = table_order(odd ? own - 28 : own) - own;
     const auto store = [&](int column, const Chunk& values) {
       if constexpr (kInTableOrder) {
         const uint2 bytes = values.over_fitted(scale).to_e4m3();
-        // A chunk's halves go apart, each next to that of the chunk 32 columns away.
-        const bool odd = lane_index() & 4;
         const u32 other = __shfl_xor_sync(kAllLanes, odd ? bytes.x : bytes.y, 4);
-        rows.store(column < round_up(params.columns, kTableColumns),
-                   table_order(odd ? column - 28 : column),
+        rows.store(column < round_up(params.columns, kTableColumns), column + shift,
                    odd ? uint2{other, bytes.y} : uint2{bytes.x, other});
       } else {
         rows.store(column < params.columns, column, values.over(scale).to_e4m3());
