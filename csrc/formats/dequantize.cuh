@@ -27,6 +27,13 @@ struct Fragments {
   }
 };
 
+// Byte i of the result is the one of `low` and `high` that nibble i of `selector` names. If the
+// nibble has its top bit set, it is eight copies of that byte's sign.
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // The bits of `set` where the mask has ones, and those of `clear` elsewhere.
 template <u32 kMask>
 DEVICE u32 select_bits(u32 set, u32 clear) {
@@ -50,8 +57,8 @@ DEVICE u32 int4_pair(u32 codes, int i, u32 base) {
   return pair;
 }
 
-// BF16 worth 2^-120 of the E4M3 bytes in bits 7..0 and 23..16: sign on bit 15, the rest on 10..4.
-DEVICE u32 e4m3_pair(u32 bytes) { return (bytes << 4 & 0x07f007f0) | (bytes << 8 & 0x80008000); }
+// BF16 worth 2^-120 of two sign-extended E4M3 bytes: sign on bit 15, the rest on 10..4.
+DEVICE u32 e4m3_pair(u32 halves) { return halves << 4 & 0x87f087f0; }
 
 // Applies UE8M0 scales to fragments that are worth 2^-kDeficit of their codes.
 template <int kDeficit>
@@ -112,7 +119,6 @@ DEVICE Fragments dequantize(const QuantizedFragments<Codes>& rows) {
   if constexpr (Format::kZeroPoints) {
     Format::center(fragments, __byte_perm(rows.scales[0], rows.scales[1], 0x7632));
   }
-  Format::scale(fragments, Format::kZeroPoints ? __byte_perm(rows.scales[0], rows.scales[1], 0x5410)
-                                               : rows.scales[0] | rows.scales[1] << 16);
+  Format::scale(fragments, __byte_perm(rows.scales[0], rows.scales[1], 0x5410));
   return fragments;
 }

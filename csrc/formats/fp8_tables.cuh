@@ -8,13 +8,6 @@
 
 #include "formats/weights.cuh"
 
-// Byte i of the result is the one of `low` and `high` that nibble i of `selector` names. If the
-// nibble has its top bit set, it is eight copies of that byte's sign.
-DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
-}
-
 // For each of eight codes, the byte of `table` that its low three bits name.
 DEVICE uint2 look_up(uint2 table, u32 codes) {
   codes &= 0x77777777;

@@ -75,6 +75,7 @@ struct Nvfp4Weights : E2m1Weights {
   // The largest scale, 448, stays finite times 2^119, which leaves 2^7 of the codes' 2^126.
   static constexpr float kCorrection = 0x1p7f;
 
+  static DEVICE u32 group_scale(const WeightParams&, u32 byte) { return (signed char)byte; }
   static DEVICE void scale(Fragments& fragments, u32 scales) {
     const u32 exact = Bf16::multiply(e4m3_pair(scales), Bf16::power_of_two_pair(120));
     fragments.multiply(Bf16::multiply(exact, Bf16::power_of_two_pair(119)));
@@ -96,7 +97,7 @@ struct Mxfp4Weights : E2m1Weights {
 
 struct Mxfp8Weights : WeightFormat<Path::kDequantized, 8> {
   static DEVICE u32 pair(const u32* codes, int i) {
-    return e4m3_pair(__byte_perm(codes[0], codes[1], 0x0400 + i * 0x0101));
+    return e4m3_pair(prmt(codes[0], codes[1], 0xc480 + i * 0x1111));
   }
   static DEVICE void scale(Fragments& fragments, u32 scales) {
     scale_by_ue8m0<120>(fragments, scales);
