@@ -7,7 +7,7 @@
 // The generated Config names the number type.
 #include "config.cuh"
 
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 8, kFewTokens = 64;
 
 // Lane i holds the i-th term of the warp's sums. Under expert parallelism most slots are empty, so
 // they are left out. A token without any keeps one, which gives zeros.
@@ -38,19 +38,9 @@ struct Terms {
   DEVICE float weight(int i) const { return __shfl_sync(kAllLanes, own_weight, i); }
 };
 
-// Unless told that few blocks will do, ptxas saves registers by keeping only two loads in flight.
-extern "C" __global__ void __launch_bounds__(128, 8)
-    finalize(const __grid_constant__ FinalizeParams params) {
-  let_next_kernel_start();
-  const int lane = lane_index();
-  const u32 warp = blockIdx.x * 4 + warp_index(), token_warps = ceil_div(params.chunks, 32);
-  const int token = warp / token_warps * params.warp_tokens, chunk = warp % token_warps * 32 + lane;
-  const bool active = chunk < params.chunks;
-
-  const Terms terms(params, token);  // routing ended before the GEMMs let this kernel start
-  u8* out = params.out + token * params.out_stride + 16 * chunk;
-  wait_for_previous_kernel();
-
+// The sums of a lane's chunk. Unless it is `active`, it touches no memory.
+DEVICE void sum_terms(const FinalizeParams& params, const Terms& terms, int chunk, u8* out,
+                      bool active) {
   Chunk sum{};
   for (int first = 0; first < terms.count; first += kInFlight) {
     uint4 loaded[kInFlight];
@@ -74,9 +64,28 @@ extern "C" __global__ void __launch_bounds__(128, 8)
     static_assert(kInFlight == 8);
     pin(sum.values);
     __syncwarp();
-    const i64 row = terms.row(first + lane % kInFlight);
+    const i64 row = terms.row(first + lane_index() % kInFlight);
     if (active && row >= 0 && params.row_chunks % 8 == 0) {
       discard_line(params.rows + row * params.row_chunks + chunk / 8 * 8);
     }
+  }
+}
+
+// Unless told that few blocks will do, ptxas saves registers by keeping only two loads in flight.
+extern "C" __global__ void __launch_bounds__(128, 8)
+    finalize(const __grid_constant__ FinalizeParams params) {
+  let_next_kernel_start();
+  const u32 warp = blockIdx.x * 4 + warp_index(), token_warps = ceil_div(params.chunks, 32);
+  const int token = warp / token_warps * params.warp_tokens;
+  const int chunk = warp % token_warps * 32 + lane_index();
+  const Terms terms(params, token);  // routing ended before the GEMMs let this kernel start
+  u8* out = params.out + token * params.out_stride + 16 * chunk;
+
+  // The warps of a small batch have time for a dry run, which brings the code into their caches.
+#pragma unroll 1
+  for (int dry_runs = kHasHopperInstructions && params.tokens <= kFewTokens; dry_runs >= 0;
+       --dry_runs) {
+    if (!dry_runs) wait_for_previous_kernel();
+    sum_terms(params, terms, chunk, out, !dry_runs && chunk < params.chunks);
   }
 }

@@ -25,9 +25,7 @@ DEVICE void project(const FewTokensParams& params, const GemvParams& own, int ex
     __syncwarp();
     input.stage(row, 0, 1);
     __syncwarp();
-    // Started any earlier, the next kernel's blocks would pile up wherever the up kernel ends
-    // first.
-    let_next_kernel_start();
+    if (own.part_steps <= params.lead_steps) let_next_kernel_start();
     sums = dot.multiply(input, 1, [](int) {});
   }
   if (lane_index() % 4 == 0)
@@ -69,7 +67,8 @@ extern "C" __global__ void __maxnreg__(Config::kRegisters)
   const bool is_gated = kExists<Config::Shared> && params.shared_gates;
   const float gate = is_gated ? sigmoid(__ldcg(params.shared_gates + token)) : 1;
   __syncthreads();
-  let_next_kernel_start();  // by the warps that had no expert
+  // Unless little was left to do, the next kernel's blocks would have piled up unevenly.
+  let_next_kernel_start();
 
   const int feature = blockIdx.x * kTileRows + threadIdx.x;
   const auto store = [&](int row, float value) {

@@ -16,6 +16,9 @@ extern "C" __global__ void __launch_bounds__(Config::kMaxThreads, 1)
   const int warp = warp_index(), warps = blockDim.x / 32, slots = params.choice.slots;
   for (int i = threadIdx.x; i < sort.local.count; i += blockDim.x) counts[i] = 0;
   __syncthreads();
+  if (sort.sorts_in_route && blockIdx.x == 0 && warp < params.choice.tokens) {
+    prefetch_choice(params.choice, warp);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int choosers = sort.blocks + sort.sorts_in_route;

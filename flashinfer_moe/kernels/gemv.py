@@ -40,7 +40,7 @@ FEW_TOKENS_PARAMS = Struct(
     ("i64", "out_stride"),  # bytes
     ("int", "first_slot"),  # of this chunk of the batch
     ("int", "scales_on_input"),
-    ("int", "lead_steps"),  # that a warp of the up kernel has left when the down kernel may start
+    ("int", "lead_steps"),  # that a warp has left when the next kernel may start
     ("int", "routed_warps staged_bytes"),  # of the down kernel, and what each of its warps stages
 )
 _LINEAR_PARAMS = Struct(
