@@ -217,12 +217,12 @@ def _variants_like(name: str, arch: str) -> Iterator[Variant]:
     for shape in _in_all_dtypes(shapes):
         if shape.quantized_tokens:  # they change no GEMM
             continue
-        pairs = tiles.all_tactics(shape, defaults_only=False)
+        pairs = tiles.all_tactics(shape, defaults_only=False, batched="_batched" in name)
         tactics = {t for pair in pairs for t in pair if t.tile.name in name}  # a name ends in it
         for tactic, layout in itertools.product(tactics, _all_layouts(shape.format)):
             if not refusal(laid_out := _in_layout(shape, layout)):
                 batch = Batch(laid_out, 1, tactics=(tactic, tactic), hooks="_hooks" in name)
-                yield from make_plan(batch).variants
+                yield from make_plan(batch._replace(batched=tactic.tile.batched)).variants
 
 
 def _common_shapes(

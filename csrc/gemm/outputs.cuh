@@ -21,6 +21,14 @@ struct Store16Bit {
   }
 };
 
+// The same, for results that L2 should be the first to let go.
+template <class Type>
+struct Stream16Bit : Store16Bit<Type> {
+  static DEVICE void store(const GemmParams& params, uint4 chunk, u32 row, u32 column, bool valid) {
+    store_streaming_if(valid, output_at(params, row, 2 * column), chunk);
+  }
+};
+
 // The values are already divided by the static scale.
 struct StoreStaticFp8 {
   using Number = Bf16;

@@ -66,10 +66,9 @@ class Pipeline {
 
   // The inverted phase lets a stage's first use pass.
   DEVICE void producer_acquire() const { control_.empty[stage_].wait(phase_ ^ 1); }
-  DEVICE void consumer_wait() const {
-    full().wait(phase_);
-    if constexpr (Gemm::kUsesTma && Gemm::kGathersTokens) fence_proxy_async_shared();
-  }
+  // cp.async arrives only once its bytes are in shared memory, so wgmma needs no proxy fence.
+  // CUTLASS's cp.async main loops have none either.
+  DEVICE void consumer_wait() const { full().wait(phase_); }
   // One arrival for each warp would be no faster, and racecheck could not follow it.
   DEVICE void consumer_release(int stage) const {
     if constexpr (Gemm::kCluster == 1) {

@@ -55,35 +55,35 @@ class TokenGather {
   u32 sources_[kPasses], destinations_[2] = {};
 };
 
-// The down GEMM's tokens follow one another, as do presorted ones. So TMA can copy them, if the
-// card has it.
+// The down GEMM's tokens follow one another, as do presorted ones and those of a batch. So TMA can
+// copy them, if the card has it.
 template <class Gemm>
 class TokenTma {
  public:
   DEVICE TokenTma(const GemmParams& params, const WorkTile& work, u32 /*thread*/)
       : map_(params.token_map),
-        tile_(work.tokens),
+        first_row_(Gemm::kBatched ? input_row<Gemm>(params, work, 0) : work.tokens.first_row()),
+        rows_(round_up(work.tokens.rows(), Gemm::kTokenBoxRows)),
         issues_(warp_index() == Gemm::kConsumerWarps + 1) {}
 
   DEVICE void load(const Pipeline<Gemm>& pipeline, int k_block) const {
     static_assert(Gemm::kTileTokens % Gemm::kTokenBoxRows == 0);
     if (!issues_ || !elect_one_sync()) return;
-    const int rows = round_up(tile_.rows(), Gemm::kTokenBoxRows);
-    pipeline.full().arrive_expect_tx(rows * Gemm::kSteps * 128);
+    pipeline.full().arrive_expect_tx(rows_ * Gemm::kSteps * 128);
 #pragma unroll 1
-    for (int row = 0; row < rows; row += Gemm::kTokenBoxRows) {
+    for (int row = 0; row < rows_; row += Gemm::kTokenBoxRows) {
 #pragma unroll
       for (int step = 0; step < Gemm::kSteps; ++step) {
         map_.load_box<1>(pipeline.tokens(step) + row * 128,
-                         {(k_block * Gemm::kSteps + step) * 128, tile_.first_row() + row},
-                         pipeline.full(), cache_policy(false));
+                         {(k_block * Gemm::kSteps + step) * 128, first_row_ + row}, pipeline.full(),
+                         cache_policy(Gemm::kBatched));
       }
     }
   }
 
  private:
   const TensorMap& map_;
-  TokenTile tile_;
+  int first_row_, rows_;
   bool issues_;
 };
 

@@ -51,8 +51,14 @@ struct GemmTraits : Config {
   static constexpr int kTokenScalesOffset = kScaleBlocks * kScaleBlockBytes;  // if block-scaled
   static constexpr int kStageScaleWords = kStageScaleBytes / 4 + 1;
 
+  // In the batched form all that is read or written is marked evict-first. L2 lets such lines go
+  // before any other, so beside ordinary ones they would be gone before their second use.
+  using Config::kBatched;
+  using Output = Conditional<kBatched && !kIsUp, Stream16Bit<typename Config::Output::Number>,
+                             typename Config::Output>;
+
   // The last warpgroup is the producer. Its first threads load weights, and the rest gather.
-  static constexpr bool kGathersTokens = !kUsesTma || (kIsUp && !Config::kPresorted);
+  static constexpr bool kGathersTokens = !kUsesTma || (kIsUp && !Config::kPresorted && !kBatched);
   static constexpr bool kGathers = kGathersTokens || kPromoted || kBlockScaled || kGathersScales;
   static constexpr int kWeightThreads = kUsesTma ? 32 : 64, kGatherThreads = 128 - kWeightThreads;
 

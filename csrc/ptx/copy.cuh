@@ -48,11 +48,7 @@ DEVICE void cp_async_4_zfill(u32 destination, const void* source, int bytes) {
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// TMA and wgmma reach memory by a path of their own. These order ordinary writes, those of
-// `cp.async` included, before their reads.
-DEVICE void fence_proxy_async_shared() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// TMA reaches memory by a path of its own. This orders ordinary writes before its reads.
 DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // An L2 policy. Data that is read once should not push out what will be read again.

@@ -56,6 +56,7 @@ _HOOK_PARAMS = Struct(
 GEMM_PARAMS = Struct(
     "GemmParams",
     ("TensorMap", "weight_map token_map"),  # in place of `weights.data` and of `input`, with TMA
+    ("TensorMap", "edge_map"),  # the weights again, for the k-blocks at either end of a row
     (WEIGHT_PARAMS, "weights"),
     (EPILOGUE_PARAMS, "epilogue"),
     ("const TokenTile*", "tiles"),
@@ -75,6 +76,7 @@ GEMM_PARAMS = Struct(
     ("int", "first_column end_column"),  # of this launch; columns past the features become zeros
     ("int", "band"),  # token tiles that go through the weights together
     ("int", "prefetch_bytes"),  # of weights, by each multiprocessor
+    ("int", "edge_blocks[2]"),  # how many those are
     (_HOOK_PARAMS, "hooks"),
 )
 
@@ -119,6 +121,7 @@ class Tile:
     cluster: int = 1  # blocks that share their weights
     presorted: bool = False  # up only: the sort kernel copies each token to its rows
     tokens_on_m: bool = False  # block FP8 on Hopper; its sums round otherwise than the rest's
+    batched: bool = False  # for the batched form alone: see gemm/traits.cuh
 
     @property
     def rows(self) -> int:
@@ -133,6 +136,11 @@ class Tile:
         return 128 * (self.warpgroups + 1)
 
     @property
+    def gathers(self) -> bool:
+        """Whether an up GEMM fetches its tokens one by one."""
+        return not (self.presorted or self.batched)
+
+    @property
     def token_box_rows(self) -> int:
         """How many tokens TMA copies at a time, unless they are gathered."""
         return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
@@ -142,7 +150,8 @@ class Tile:
         """Such as n96_w2b2c2p: `n` tokens, then each field's initial. A count of 1 is left out."""
         counts = (self.warpgroups, self.boxes, self.teams, self.resident, self.steps, self.cluster)
         others = "".join(f"{key}{n}" for key, n in zip("wbtrsc", counts, strict=True) if n > 1)
-        return f"n{self.tokens}_{others}{'p' * self.presorted}{'m' * self.tokens_on_m}".rstrip("_")
+        flags = "p" * self.presorted + "m" * self.tokens_on_m + "_batched" * self.batched
+        return f"n{self.tokens}_{others}{flags}".rstrip("_")
 
 
 @dataclass(frozen=True)
@@ -197,7 +206,8 @@ class Gemm:
     def mma_widths(self) -> list[int]:
         """Each costs compile time, and tiles that are less than half full are few."""
         if self.tile.tokens_on_m:
-            return [self.tile.rows]
+            # An MMA must fit the registers that a thread starts with, before any trading.
+            return [self.tile.rows if self.tile.warpgroups <= 2 else self.tile.rows // 2]
         widths = range(self.token_step, self.tile.tokens + 1, self.token_step)
         # Half of so wide a tile already waits for its dequantising.
         narrow = () if self.dequantizes and self.tile.tokens > 128 else (8, 16, 32, 64)
@@ -280,6 +290,7 @@ def gen_gemm_module(gemm: Gemm) -> Variant:
         "hopper_codes": gemm.packing is Packing.HOPPER,
         "uses_tma": gemm.family.uses_tma,
         "presorted": tile.presorted,
+        "batched": tile.batched,
         "tokens_on_m": tile.tokens_on_m,
         "cluster": tile.cluster,
         "tokens": tile.tokens,
@@ -308,13 +319,13 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     """What consumers and producers get after trading, or zeros if the even split is ample."""
     tile = gemm.tile
     if tile.tokens_on_m:
-        return 216, 72
+        return (216, 72) if tile.warpgroups <= 2 else (160, 32)
     even = 65536 // (tile.threads * tile.resident) // 8 * 8
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0
     # Gathering keeps the index of every twelfth token in a register. The producer gets more for
     # that, unless the consumers hold two sets of block scales or have few registers anyway.
-    gathers = gemm.activation is not None and not tile.presorted
+    gathers = gemm.activation is not None and tile.gathers
     crowded = even < 128 or (gemm.format.tiled and gemm.gated and tile.tokens > 64)
     producer = 56 if gathers and not crowded else 40
     has_units = gemm.w4a8 and gemm.format.spec.table_units is not None

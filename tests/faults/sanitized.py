@@ -156,18 +156,30 @@ def serving(*names):
             batched = specs_of(
                 recipe.shape(experts, 1, card), 3 * _CAPACITY, likely=3 * 16, batched=True
             )
-            yield Job([*batched.values()], partial(_run_batched, experts))
+            yield Job([*batched.values()], partial(_run_batched, experts, _CAPACITY, 16))
             hooked = specs_of(recipe.shape(experts, _SLOTS, card), _CAPACITY, hooks=True)
             yield Job([*hooked.values()], partial(_run_hooks, experts))
 
     return jobs
 
 
-def _run_batched(experts, device):
+def full_batches(card):
+    """Those of block FP8 have tiles of their own."""
+    recipe, capacity = RECIPES["fp8_block"], 197
+    experts = recipe.experts(experts=3, hidden=640, intermediate=144)
+    for expected in (64, 128):
+        with small_card(_MULTIPROCESSORS):
+            shape = recipe.shape(experts, 1, card)
+            specs = specs_of(shape, 3 * capacity, likely=3 * expected, batched=True).values()
+        run = small_card(_MULTIPROCESSORS)(_run_batched)
+        yield Job([*specs], partial(run, experts, capacity, expected))
+
+
+def _run_batched(experts, capacity, expected, device):
     counts = torch.tensor([2**31 - 1, -1, 5], dtype=torch.int32)
-    x, exists = random_batches(counts, _CAPACITY, experts), present(counts, _CAPACITY)
+    x, exists = random_batches(counts, capacity, experts), present(counts, capacity)
     given = x.to(device, copy=True)
-    fm.batched_moe(given, counts.to(device), experts.to(device), expected_count=16, out=given)
+    fm.batched_moe(given, counts.to(device), experts.to(device), expected_count=expected, out=given)
     assert_agrees(given.cpu()[exists], expected_batches(x, counts, experts))
 
 
@@ -261,7 +273,7 @@ FAMILIES = {
         blocks(("fp8_block", "fp8_block"), ("mxfp4", "bf16"), ("int4", "fp8_channel")),
         single_tokens("nvfp4", "fp8_block-trtllm"),
     ],
-    "batched-lora": [serving("bf16", "fp8_block", "mxfp4")],
+    "batched-lora": [serving("bf16", "fp8_block", "mxfp4"), full_batches],
     "route-quantize-comm": [routers, quantizers, masked_quantizer, all_reduces],
 }
 

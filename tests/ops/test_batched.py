@@ -5,11 +5,14 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe.core import codecs
+from flashinfer_moe.kernels.hardware import HOPPER
 from flashinfer_moe.runtime.cuda.workspace import bytes_for
+from tests.faults.harness import card_of, small_card
 from tests.support.batches import expected_batches, present, random_batches
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.graphs import captured
 from tests.support.layers import FORMATS, STATIC_SCALES, random_experts
+from tests.support.plans import native_plans
 from tests.support.pretend import PretendGpu
 
 CAPACITY = 70
@@ -45,6 +48,26 @@ def test_the_expected_count_is_only_a_hint(device, format, expected_count):
     experts = random_experts(format, device=device, experts=3, hidden=2304)
     x, counts = inputs(experts, [300, 2, 161], 300)
     check(fm.batched_moe(x, counts, experts, expected_count=expected_count), x, counts, experts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expected_count", [64, 128])
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize(("quantized", "chunk"), [(False, 10**4), (True, 10**4), (True, 333)])
+def test_the_tiles_of_full_batches(expected_count, activation, quantized, chunk):
+    sizes = {"experts": 9, "hidden": 640, "intermediate": 272}
+    experts = random_experts("fp8_block", activation, device="cuda", bias=torch.float32, **sizes)
+    x, counts = inputs(experts, [193, 0, 1, 64, 65, 128, 129, 192, 401], 401)
+    data, scales = (
+        t.unflatten(0, (9, -1)).cuda() for t in codecs.quantize_fp8(x.cpu().flatten(0, 1))
+    )
+    given, options = (data, {"block_scale": scales}) if quantized else (x, {})
+    options["workspace"] = x.new_full([bytes_for(experts, 1, chunk)], 255, dtype=torch.uint8)
+    with small_card(4), native_plans() as plans:
+        result = fm.batched_moe(given, counts, experts, expected_count=expected_count, **options)
+    check(result, x, counts, experts)
+    if card_of("cuda") == HOPPER and len(plans) == 1:
+        assert all(gemm.spec.name.endswith("_batched") for gemm in plans[0].variants[1:])
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])

@@ -58,7 +58,8 @@ DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
   using Box = WeightBox<Gemm>;
   // While memory is the limit, weights that no one else needs leave L2 first. Not so where a stage
   // takes half of a cache line, and the next comes back for the rest.
-  constexpr bool kStreams = Gemm::kTileTokens <= 128 && Gemm::kStageWeightBytes == 128;
+  constexpr bool kStreams =
+      (Gemm::kTileTokens <= 128 || Gemm::kBatched) && Gemm::kStageWeightBytes == 128;
   const int k_blocks = num_k_blocks<Gemm>(params), part = blockIdx.x % Gemm::kCluster;
   const bool by_tma = !has_unaligned_rows<Gemm>(params);
   TileScheduler<Gemm> scheduler(params, pipeline.queue());
@@ -79,9 +80,12 @@ DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
       }
       if (!elect_one_sync()) continue;
       if (by_tma) {
-        params.weight_map.load_box<Gemm::kCluster>(
-            shared_address(pipeline.weights()) + part * Box::kRows * Gemm::kStageWeightBytes,
-            box.at, pipeline.full(), policy);
+        const bool at_edge = kStreams && (k_block < params.edge_blocks[0] ||
+                                          k_block >= k_blocks - params.edge_blocks[1]);
+        (at_edge ? params.edge_map : params.weight_map)
+            .load_box<Gemm::kCluster>(
+                shared_address(pipeline.weights()) + part * Box::kRows * Gemm::kStageWeightBytes,
+                box.at, pipeline.full(), policy);
       }
       const auto copy = [&](u32 destination, const u8* source, int bytes) {
         cp_async_bulk(destination, source, bytes, pipeline.full(), policy);
@@ -122,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kResidentBloc
   const int warp = warp_index();
   if (threadIdx.x == 32 * kWeightWarp && !has_unaligned_rows<Gemm>(params)) {
     params.weight_map.prefetch_map();
+    if (params.edge_blocks[0]) params.edge_map.prefetch_map();
   }
   if (!Gemm::kGathersTokens && threadIdx.x == 32 * kTokenWarp) params.token_map.prefetch_map();
   shared.control.init();

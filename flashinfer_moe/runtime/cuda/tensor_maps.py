@@ -11,7 +11,8 @@ from flashinfer_moe.kernels.gemm import Gemm
 from flashinfer_moe.kernels.params import Fields, TensorMap
 from flashinfer_moe.runtime.cuda.plan import Rows
 
-_MAP_BYTES = 128
+_MAP_BYTES, _LINE = 128, 128
+_EDGE_BLOCKS = [1, 2]  # the last k-block of such a row is mostly a partial one
 _STREAMING_TOKENS = 32  # up to here, memory alone limits a tile
 
 
@@ -47,30 +48,44 @@ def weight_geometry(gemm: Gemm, weights: Fields) -> Geometry:
     )
 
 
-def of_weights(gemm: Gemm, weights: Fields, data: Tensor) -> TensorMap:
-    geometry, streams = weight_geometry(gemm, weights), gemm.tile.tokens <= _STREAMING_TOKENS
-    return TensorMap(
-        _encode(data.get_device(), data.data_ptr(), geometry, streams), weights["data"]
-    )
+def of_weights(gemm: Gemm, weights: Fields, data: Tensor) -> Fields:
+    """Promoting a fetch to two lines suits DRAM, and wastes what is not used before L2 drops it."""
+    geometry, tile = weight_geometry(gemm, weights), gemm.tile
+
+    def promoted_to(size: int) -> TensorMap:
+        return TensorMap(
+            _encode(data.get_device(), data.data_ptr(), geometry, size), weights["data"]
+        )
+
+    if geometry.box[0] < _LINE or (tile.tokens_on_m and not tile.batched):
+        return {"weight_map": promoted_to(_LINE)}
+    if geometry.strides[0] % (2 * _LINE) == 0 or geometry.sizes[0] == _LINE:
+        return {"weight_map": promoted_to(2 * _LINE)}
+    if tile.tokens > _STREAMING_TOKENS:
+        return {"weight_map": promoted_to(_LINE)}
+    # At a row's ends the rest of a fetch belongs to another row, which needs it a whole tile apart.
+    return {
+        "weight_map": promoted_to(2 * _LINE),
+        "edge_map": promoted_to(0),
+        "edge_blocks": _EDGE_BLOCKS,
+    }
 
 
 def of_tokens(gemm: Gemm, rows: Rows, count: int, row_bytes: int, like: Tensor) -> TensorMap:
-    """For tokens that lie in the order of their rows. Until launch, it points at `like`."""
+    """For tiles whose tokens follow one another. Until launch, it points at `like`."""
     assert rows.start is not None
     strides, box = (
         (rows.stride, *[count * rows.stride] * 3),
         (128, gemm.tile.token_box_rows, 1, 1, 1),
     )
     geometry = Geometry((row_bytes, count, 1, 1, 1), strides, box)
-    return TensorMap(_encode(like.get_device(), like.data_ptr(), geometry), rows.start)
+    promotion = _LINE if rows.stride % (2 * _LINE) else 2 * _LINE
+    return TensorMap(_encode(like.get_device(), like.data_ptr(), geometry, promotion), rows.start)
 
 
 @functools.lru_cache(maxsize=64)
-def _encode(device_number: int, start: int, geometry: Geometry, streams: bool = False) -> bytes:
-    cuda = driver.api()
-    # Fetching two lines at a time pays while weights stream, or if it splits no stage's work.
-    pays = geometry.box[0] == 128 and (streams or geometry.strides[0] % 256 == 0)
-    promotion = 256 if pays else 128
+def _encode(device_number: int, start: int, geometry: Geometry, promotion: int) -> bytes:
+    cuda, size = driver.api(), f"L2_{promotion}B" if promotion else "NONE"
     with driver.current(driver.primary_context(device_number)):
         result = cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -82,7 +97,7 @@ def _encode(device_number: int, start: int, geometry: Geometry, streams: bool = 
             [cuda.cuuint32_t(1)] * len(geometry.sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{geometry.box[0]}B"),
-            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{size}"),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     tensor_map = check(result)

@@ -93,9 +93,8 @@ def up(step: Projection, overlaps: bool) -> Launch:
         at, tokens = chunk.scratch, chunk.call.tokens
         rows = input_rows(chunk, shape, step.batch.tokens, tile)
         per_token = conversion.scales_rows
-        presorted = rows if tile.presorted else None
         return {
-            **_common(chunk, step, "w13", overlaps, presorted, row_bytes),
+            **_common(chunk, step, "w13", overlaps, None if tile.gathers else rows, row_bytes),
             "tiles": at["up_tiles"],
             "tile_count": at["totals"],
             "tile_counter": at["tile_counters"],
@@ -156,11 +155,12 @@ def down_argument(
 def _common(
     chunk: Chunk, step: Projection, name: str, overlaps: bool, rows: Rows | None, row_bytes: int
 ) -> Fields:
-    """`rows` are the tokens, if they lie in the order of their rows."""
+    """`rows` are the tokens, if those of a tile follow one another."""
     gemm, weight = step.gemm, getattr(chunk.call.experts, name)
-    weights, maps = fields.weights(chunk, name, weight, gemm.gated), {}
+    weights = fields.weights(chunk, name, weight, gemm.gated)
+    maps: dict[str, object] = {}
     if gemm.family.uses_tma and weights["row_bytes"] % 16 == 0:  # see gemm/unaligned_rows.cuh
-        maps["weight_map"] = tensor_maps.of_weights(gemm, weights, weight.data)
+        maps |= tensor_maps.of_weights(gemm, weights, weight.data)
     if gemm.family.uses_tma and rows:
         maps["token_map"] = tensor_maps.of_tokens(gemm, rows, step.slots, row_bytes, weight.data)
     shape, is_up, units = step.batch.shape, gemm.activation is not None, None

@@ -48,7 +48,9 @@ def plan(batch: Batch) -> Plan:
 def projections(batch: Batch) -> tuple[gemm.Projection, gemm.Projection]:
     tactics = batch.tactics
     if not (tactics and all(batch.allows(own.tile) for own in tactics)):
-        tactics = tiles.choose_tactics(batch.shape, batch.likely_tokens, batch.allows)
+        tactics = tiles.choose_tactics(
+            batch.shape, batch.likely_tokens, batch.allows, batch.batched
+        )
     up = gemm.Projection.of(batch, tactics[0], is_up=True)
     return up, gemm.Projection.of(batch, tactics[1], is_up=False)
 

@@ -22,9 +22,11 @@ _TABLES: dict[str, Callable[[Hardware], list[Row]]] = {
 _MEDIUM = 64  # where no wide tile suits a popular expert, it takes those of this many tokens
 
 
-def choose_tactics(shape: LayerShape, tokens: int, allows: Allows = lambda tile: True) -> Tactics:
+def choose_tactics(
+    shape: LayerShape, tokens: int, allows: Allows = lambda tile: True, batched: bool = False
+) -> Tactics:
     """The defaults for the up and for the down GEMM."""
-    up, down = (each.tactic(_default(each, allows)) for each in problems(shape, tokens))
+    up, down = (each.tactic(_default(each, allows)) for each in problems(shape, tokens, batched))
     return up, down
 
 
@@ -34,11 +36,13 @@ def candidates(shape: LayerShape, tokens: int) -> tuple[list[Tactic], list[Tacti
     return up, down
 
 
-def all_tactics(shape: LayerShape, defaults_only: bool = True) -> list[Tactics]:
+def all_tactics(
+    shape: LayerShape, defaults_only: bool = True, batched: bool = False
+) -> list[Tactics]:
     """Pairs that hold every tile which this format gets at some sizes."""
     ups, downs = (
         [Tactic(row.tile) for row in _rows(p) if row.when is not None or not defaults_only]
-        for p in problems(shape, 1)
+        for p in problems(shape, 1, batched)
     )
     return [(up, downs[0]) for up in ups] + [(ups[0], down) for down in downs]
 
@@ -66,6 +70,7 @@ def _rows(problem: Problem) -> list[Row]:
     if steps > 1 and groups and groups.zero_points and groups.size < DEQUANT_COLUMNS:
         steps //= 2  # it has room for four such groups
     rows = _rows_of(problem.shape.arch, problem.kind, problem.is_up, steps)
+    rows = [row for row in rows if problem.batched or not row.tile.batched]
     # Only TMA can multicast, and it takes no rows of an odd multiple of 8 bytes.
     return [row for row in rows if row.tile.cluster == 1] if problem.row_bytes % 16 else rows
 

@@ -49,6 +49,10 @@ def _several(problem: Problem, tile: Tile) -> bool:
     return problem.typical > tile.tokens
 
 
+def _one(problem: Problem, tile: Tile) -> bool:
+    return not _several(problem, tile)
+
+
 def _exactly_two(problem: Problem, tile: Tile) -> bool:
     """Gathering blocks do better to claim their own tiles, unless a pair takes a whole expert."""
     return tile.tokens < problem.typical <= 2 * tile.tokens
@@ -94,6 +98,10 @@ def _barely_wide(problem: Problem, tile: Tile) -> bool:
 _WIDE, _MEDIUM = (32, MANY), (32, 256)
 _ON_M = Tile(128, 2, 2, tokens_on_m=True)
 ROWS = [
+    # A batch takes one tile for as long as any holds it.
+    Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, batched=True), (fills, _one)),
+    Row(_BLOCK, DOWN, _WIDE, Tile(112, 2, 2, batched=True), (fills, _one)),
+    Row(_BLOCK, BOTH, _WIDE, Tile(192, 3, 2, tokens_on_m=True, batched=True), (fills, _one)),
     # Arithmetic and L2 are the limit.
     Row(
         _UNSCALED,

@@ -54,6 +54,7 @@ class Problem:
     experts: float  # that get any token
     mean: float  # tokens of an expert
     busy: float  # tokens of a popular one
+    batched: bool
 
     @property
     def kind(self) -> Kind:
@@ -103,12 +104,12 @@ def fills(problem: Problem, tile: Tile) -> bool:
     return problem.busy > 64 and problem.waves(replace(tile, cluster=1)) >= 0.7
 
 
-def problems(shape: LayerShape, tokens: int) -> Iterator[Problem]:
+def problems(shape: LayerShape, tokens: int, batched: bool = False) -> Iterator[Problem]:
     mean = shape.mean_load(tokens)
     # Real routers favour some experts twofold, on top of chance.
     busy = min(tokens, 1.5 * mean + 2 * math.sqrt(mean) + 4)
-    experts = shape.experts * -math.expm1(-mean)
+    load = shape.experts * -math.expm1(-mean), mean, busy, batched
     size = shape.format.spec.element.bits / 8
     up_rows = shape.intermediate * (2 if shape.activation.gated else 1)
-    yield Problem(shape, True, up_rows, int(shape.hidden * size), experts, mean, busy)
-    yield Problem(shape, False, shape.hidden, int(shape.intermediate * size), experts, mean, busy)
+    yield Problem(shape, True, up_rows, int(shape.hidden * size), *load)
+    yield Problem(shape, False, shape.hidden, int(shape.intermediate * size), *load)
