@@ -206,8 +206,7 @@ class Gemm:
     def mma_widths(self) -> list[int]:
         """Each costs compile time, and tiles that are less than half full are few."""
         if self.tile.tokens_on_m:
-            # An MMA must fit the registers that a thread starts with, before any trading.
-            return [self.tile.rows if self.tile.warpgroups <= 2 else self.tile.rows // 2]
+            return [self.tile.rows]
         widths = range(self.token_step, self.tile.tokens + 1, self.token_step)
         # Half of so wide a tile already waits for its dequantising.
         narrow = () if self.dequantizes and self.tile.tokens > 128 else (8, 16, 32, 64)
@@ -319,7 +318,7 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
     """What consumers and producers get after trading, or zeros if the even split is ample."""
     tile = gemm.tile
     if tile.tokens_on_m:
-        return (216, 72) if tile.warpgroups <= 2 else (160, 32)
+        return 216, 72
     even = 65536 // (tile.threads * tile.resident) // 8 * 8
     if even >= 96 + tile.boxes * tile.tokens:
         return 0, 0

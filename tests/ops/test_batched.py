@@ -5,14 +5,14 @@ import torch
 
 import flashinfer_moe as fm
 from flashinfer_moe.core import codecs
-from flashinfer_moe.kernels.hardware import HOPPER
 from flashinfer_moe.runtime.cuda.workspace import bytes_for
-from tests.faults.harness import card_of, small_card
+from tests.faults.harness import small_card
+from tests.runtime.cuda.shapes import layer_shape
 from tests.support.batches import expected_batches, present, random_batches
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.graphs import captured
 from tests.support.layers import FORMATS, STATIC_SCALES, random_experts
-from tests.support.plans import native_plans
+from tests.support.plans import specs_of
 from tests.support.pretend import PretendGpu
 
 CAPACITY = 70
@@ -63,11 +63,9 @@ def test_the_tiles_of_full_batches(expected_count, activation, quantized, chunk)
     )
     given, options = (data, {"block_scale": scales}) if quantized else (x, {})
     options["workspace"] = x.new_full([bytes_for(experts, 1, chunk)], 255, dtype=torch.uint8)
-    with small_card(4), native_plans() as plans:
+    with small_card(4):
         result = fm.batched_moe(given, counts, experts, expected_count=expected_count, **options)
     check(result, x, counts, experts)
-    if card_of("cuda") == HOPPER and len(plans) == 1:
-        assert all(gemm.spec.name.endswith("_batched") for gemm in plans[0].variants[1:])
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
@@ -96,6 +94,13 @@ def test_out_is_written_only_where_tokens_exist(device, format, in_place, chunk)
     assert fm.batched_moe(given, counts, experts, **options) is out
     check(out, x, counts, experts)
     assert (out.cpu()[~present(counts, CAPACITY)] == 7).all()
+
+
+def test_only_the_batched_form_gets_its_tiles():
+    shape = layer_shape("fp8_block", sizes=(7168, 2048, 32, 1))
+    for batched in (False, True):
+        specs = specs_of(shape, 32 * 256, likely=32 * 64, batched=batched)
+        assert [specs[gemm].name.endswith("_batched") for gemm in ("up", "down")] == [batched] * 2
 
 
 def test_more_experts_than_a_block_has_threads(device):

@@ -58,8 +58,7 @@ DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
   using Box = WeightBox<Gemm>;
   // While memory is the limit, weights that no one else needs leave L2 first. Not so where a stage
   // takes half of a cache line, and the next comes back for the rest.
-  constexpr bool kStreams =
-      (Gemm::kTileTokens <= 128 || Gemm::kBatched) && Gemm::kStageWeightBytes == 128;
+  constexpr bool kStreams = Gemm::kTileTokens <= 128 && Gemm::kStageWeightBytes == 128;
   const int k_blocks = num_k_blocks<Gemm>(params), part = blockIdx.x % Gemm::kCluster;
   const bool by_tma = !has_unaligned_rows<Gemm>(params);
   TileScheduler<Gemm> scheduler(params, pipeline.queue());

@@ -16,7 +16,7 @@ template <class Gemm>
 class TokensOnM {
   using Activation = typename Gemm::Activation;
   using Output = typename Gemm::Output;
-  static constexpr int kRows = Gemm::kTileRows, kMmaRows = narrower_width(Gemm::kWidths, kRows + 8);
+  static constexpr int kRows = Gemm::kTileRows;
   // A warp transposes eight tokens by kRoundFeatures at a time.
   static constexpr int kRoundFeatures = 128, kRowBytes = 2 * kRoundFeatures;
   static constexpr int kShuffleRuns = larger(Gemm::kShuffle / 8, 1);  // of eight rows
@@ -41,7 +41,6 @@ class TokensOnM {
     if (first_token() >= work_.tokens.rows()) return;
     if (params_.row_scales || params_.slot_scales) scale_tokens(accum);
     if (has_row_terms(params_.epilogue)) scale_rows_and_bias<Gemm>(params_, work_, accum);
-    lane_ = computed_once(lane_index());  // or all that follows from it is hoisted, and spills
     activate_and_store(accum, storage.buffers[consumer_.warp]);
   }
 
@@ -89,13 +88,7 @@ class TokensOnM {
       if (takes_turns) turn.sync();
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-#pragma unroll
-        for (int row = 0; row < kRows; row += kMmaRows) {
-          wgmma<kMmaRows>(accum + row / 2, a + k * kNextMma, b + row / 64 * kNextBox + k * kNextMma,
-                          true);
-        }
-      }
+      for (int k = 0; k < 4; ++k) wgmma<kRows>(accum, a + k * kNextMma, b + k * kNextMma, true);
       wgmma_commit();
       if (takes_turns && (own < last || left > 0)) next_turn.arrive();
 
@@ -176,12 +169,13 @@ class TokensOnM {
   }
 
   // Puts four runs into the buffer's eight rows. Of each shuffled block, a thread has a quarter.
-  DEVICE void write_shared(u8* buffer, u32 first_feature, const u32 (&pairs)[4]) const {
+  static DEVICE void write_shared(u8* buffer, u32 first_feature, const u32 (&pairs)[4]) {
+    const u32 lane = lane_index();
     const auto quarter = [&](u32 block) {
-      return buffer + buffer_offset(lane_ / 4, 2 * block + lane_ % 4 * Gemm::kShuffle / 2);
+      return buffer + buffer_offset(lane / 4, 2 * block + lane % 4 * Gemm::kShuffle / 2);
     };
     if constexpr (Gemm::kShuffle == 0) {
-      const u32 offset = buffer_offset(lane_ % 8, 2 * (first_feature + lane_ / 8 * 8));
+      const u32 offset = buffer_offset(lane % 8, 2 * (first_feature + lane / 8 * 8));
       stmatrix(shared_address(buffer) + offset, pairs);
     } else if constexpr (Gemm::kShuffle == 16) {
       *reinterpret_cast<uint2*>(quarter(first_feature)) = {pairs[0], pairs[1]};
@@ -193,16 +187,16 @@ class TokensOnM {
 
   // `first` counts among the warp's tokens.
   DEVICE void write_global(const u8* buffer, int first, int first_column) const {
-    const int column = first_column + lane_ % 16 * 8;
+    const int column = first_column + lane_index() % 16 * 8;
     uint4 chunks[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 offset = buffer_offset(2 * i + lane_ / 16, lane_ % 16 * 16);
+      const u32 offset = buffer_offset(2 * i + lane_index() / 16, lane_index() % 16 * 16);
       chunks[i] = *reinterpret_cast<const uint4*>(buffer + offset);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int own = first + 2 * i + lane_ / 16, token = first_token() + own;
+      const int own = first + 2 * i + lane_index() / 16, token = first_token() + own;
       const u32 row =
           Gemm::kIsUp ? work_.tokens.first_row() + token : __shfl_sync(kAllLanes, slot_, own);
       Output::store(params_, chunks[i], row, column,
@@ -215,5 +209,4 @@ class TokensOnM {
   Consumer<Gemm> consumer_;
   RowTerms<typename Gemm::Format, 1> terms_;  // for the expert's scalars
   int slot_;                                  // of the warp's token `lane % 16`
-  u32 lane_;
 };

@@ -98,10 +98,9 @@ def _barely_wide(problem: Problem, tile: Tile) -> bool:
 _WIDE, _MEDIUM = (32, MANY), (32, 256)
 _ON_M = Tile(128, 2, 2, tokens_on_m=True)
 ROWS = [
-    # A batch takes one tile for as long as any holds it.
+    # The batched form, while one tile holds most experts.
     Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, batched=True), (fills, _one)),
     Row(_BLOCK, DOWN, _WIDE, Tile(112, 2, 2, batched=True), (fills, _one)),
-    Row(_BLOCK, BOTH, _WIDE, Tile(192, 3, 2, tokens_on_m=True, batched=True), (fills, _one)),
     # Arithmetic and L2 are the limit.
     Row(
         _UNSCALED,
