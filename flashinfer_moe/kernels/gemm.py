@@ -76,7 +76,7 @@ GEMM_PARAMS = Struct(
     ("int", "first_column end_column"),  # of this launch; columns past the features become zeros
     ("int", "band"),  # token tiles that go through the weights together
     ("int", "prefetch_bytes"),  # of weights, by each multiprocessor
-    ("int", "edge_blocks[2]"),  # how many those are
+    ("int", "edge_blocks[2]"),  # how many k-blocks `edge_map` serves at each end
     (_HOOK_PARAMS, "hooks"),
 )
 
@@ -121,7 +121,7 @@ class Tile:
     cluster: int = 1  # blocks that share their weights
     presorted: bool = False  # up only: the sort kernel copies each token to its rows
     tokens_on_m: bool = False  # block FP8 on Hopper; its sums round otherwise than the rest's
-    batched: bool = False  # for the batched form alone: see gemm/traits.cuh
+    batched: bool = False  # for the batched form alone: tokens by TMA, and all evict-first
 
     @property
     def rows(self) -> int:

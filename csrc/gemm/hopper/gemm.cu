@@ -81,10 +81,10 @@ DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
       if (by_tma) {
         const bool at_edge = kStreams && (k_block < params.edge_blocks[0] ||
                                           k_block >= k_blocks - params.edge_blocks[1]);
-        (at_edge ? params.edge_map : params.weight_map)
-            .load_box<Gemm::kCluster>(
-                shared_address(pipeline.weights()) + part * Box::kRows * Gemm::kStageWeightBytes,
-                box.at, pipeline.full(), policy);
+        const TensorMap& map = at_edge ? params.edge_map : params.weight_map;
+        map.load_box<Gemm::kCluster>(
+            shared_address(pipeline.weights()) + part * Box::kRows * Gemm::kStageWeightBytes,
+            box.at, pipeline.full(), policy);
       }
       const auto copy = [&](u32 destination, const u8* source, int bytes) {
         cp_async_bulk(destination, source, bytes, pipeline.full(), policy);
