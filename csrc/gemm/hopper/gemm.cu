@@ -66,7 +66,7 @@ DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
   for (WorkTileIterator<Gemm> tiles(pipeline.queue()); !tiles.done(); tiles.advance()) {
     const WorkTile work = tiles.current();
     const ScaleBlocks<Gemm> scales(params, work);
-    const u64 policy = cache_policy(kStreams && work.tokens.alone());
+    const u64 policy = cache_policy(Gemm::kBatched || (kStreams && work.tokens.alone()));
     const int feature = work.first_feature + part * Box::kFeatures;
 #pragma unroll 1
     for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {

@@ -98,9 +98,11 @@ def _barely_wide(problem: Problem, tile: Tile) -> bool:
 _WIDE, _MEDIUM = (32, MANY), (32, 256)
 _ON_M = Tile(128, 2, 2, tokens_on_m=True)
 ROWS = [
-    # The batched form, while one tile holds most experts.
+    # The batched form, while one tile or one pair holds most experts.
     Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, batched=True), (fills, _one)),
     Row(_BLOCK, DOWN, _WIDE, Tile(112, 2, 2, batched=True), (fills, _one)),
+    Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, cluster=2, batched=True), (fills, _exactly_two)),
+    Row(_BLOCK, DOWN, _WIDE, Tile(112, 2, 2, cluster=2, batched=True), (fills, _exactly_two)),
     # Arithmetic and L2 are the limit.
     Row(
         _UNSCALED,
