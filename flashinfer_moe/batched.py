@@ -21,7 +21,7 @@ def batched_moe(
     """Runs each local expert on its own batch of tokens. The time taken follows the counts.
 
     Args:
-        x: [E, capacity, H] tokens. Rows past a count are never read.
+        x: [E, capacity, H] tokens. Rows past a count may hold anything.
         counts: int32 [E], which only the device reads. Each is clamped to between 0 and capacity.
         experts: those held on this device. Their global ids play no part.
         block_scale: FP32 [E, capacity, H / 128] with any strides, if `x` is E4M3. That takes

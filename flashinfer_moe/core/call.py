@@ -125,7 +125,7 @@ class Call:
     def precision(self) -> Precision:
         if self.w4a4:
             return Precision.FP4
-        other = self.input_dtype_at(self.tokens.count)
+        other = self.input_dtype
         return other.precision if other else self.experts.format.spec.precision
 
     def likely_tokens(self, tokens: int) -> int:
@@ -137,10 +137,14 @@ class Call:
             return sent_from(tokens, choice.slots, local / (self.routed_experts or local))
         return tokens
 
+    @property
+    def input_dtype(self) -> InputDtype | None:
+        """None stands for the format's own."""
+        return self.input_dtype_at(self.likely_tokens(self.tokens.count))
+
     def input_dtype_at(self, tokens: int) -> InputDtype | None:
-        """That of such a call with so many tokens. None stands for the format's own."""
-        experts = self.routed_experts or self.experts.num_experts
-        mean = self.likely_tokens(tokens) * self.choice.slots / experts
+        """That of such a call with so many likely tokens."""
+        mean = tokens * self.choice.slots / (self.routed_experts or self.experts.num_experts)
         return input_dtype_at(self.experts, math.inf if self.batch_invariant else mean)
 
     def _check_tokens(self, device: torch.device) -> None:

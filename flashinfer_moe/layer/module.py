@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,8 @@ from torch.nn import functional as F
 from flashinfer_moe import block, ops
 from flashinfer_moe.checkpoints import Checkpoint, LayerReader
 from flashinfer_moe.checkpoints.routers import Router, logits_of
-from flashinfer_moe.core import Call, Choices, Routing, Tokens, checks, plain_format
+from flashinfer_moe.core import Routing, checks, plain_format
 from flashinfer_moe.core.shard import Shard
-from flashinfer_moe.dispatch import execute
 from flashinfer_moe.experts import Experts
 from flashinfer_moe.layer import state
 from flashinfer_moe.layer.parts import Parts
@@ -256,18 +256,16 @@ class MoELayer(nn.Module):
     def _chosen(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """Ids beyond those of the experts stand for the identity."""
         place, count = self._parallel, self._all_experts
-        experts, on_input = self.experts, self._scales_on_input
-
-        def run_arrived(x: Tensor, weights: Tensor, ids: Tensor) -> Any:
-            choice = Choices(weights, ids, num_experts=count, dispatched=True)
-            return execute(Call(Tokens(x), experts, choice, x.dtype, scales_on_input=on_input))
-
+        run = partial(
+            ops.routed_moe,
+            experts=self.experts,
+            num_experts=count,
+            scales_on_input=self._scales_on_input,
+        )
         if place is None or place.sums_over_ranks:
-            y: Tensor = ops.routed_moe(
-                x, weights, ids, experts, num_experts=count, scales_on_input=on_input
-            )
+            y: Tensor = run(x, weights, ids)
         else:
-            y = place.all_to_all(x, weights, ids, count, run_arrived)
+            y = place.all_to_all(x, weights, ids, count, run)
         if self.router.out_features > count and self._counts_once:
             y += x * weights.masked_fill(ids < count, 0).sum(1, keepdim=True)
         return y

@@ -152,7 +152,11 @@ def test_dispatched_tokens_stand_for_those_of_all_ranks(dispatched, expected):
     # Of sixteen experts, the two here get every token that arrives, and not an eighth.
     x, ids = random_tokens(ENOUGH, experts), torch.arange(ENOUGH)[:, None] % 2
     choice = Choices(None, ids, num_experts=16, dispatched=dispatched)
-    assert Call(Tokens(x), experts, choice, x.dtype).input_dtype_at(ENOUGH) == expected
+    call = Call(Tokens(x), experts, choice, x.dtype)
+    assert call.input_dtype == expected
+    # A tuning bucket counts them already, and its trials are not dispatched.
+    enough = 16 * FP8_INPUT_TOKENS
+    assert [call.input_dtype_at(bucket) for bucket in (enough - 1, enough)] == [None, "fp8"]
 
 
 @pytest.mark.parametrize("format", FP8)

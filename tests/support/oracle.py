@@ -42,7 +42,7 @@ def expected_moe(x, logits, experts, routing, scales_on_input=False, invariant=F
 def _expected(x, choice, weights, ids, experts, scales_on_input, invariant):
     options = {"scales_on_input": scales_on_input, "batch_invariant": invariant}
     call = Call(Tokens(x), experts, choice, x.dtype, **options)
-    expected, dtype = expect(call), call.input_dtype_at(len(x))
+    expected, dtype = expect(call), call.input_dtype
     if x.is_cpu:
         assert_agrees(maths.routed_moe(x, weights, ids, experts, scales_on_input, dtype), expected)
     return expected

@@ -89,14 +89,16 @@ class LayerShape:
 
     @classmethod
     def of_call(cls, call: Call, tokens: int | None = None) -> LayerShape:
-        """`tokens` stands in for the call's own count."""
+        """`tokens` stands in for the call's likely tokens, as a tuning bucket does."""
         choice, format, routed = call.choice, call.tokens.format, call.routed_experts
         quantized = format if format.quantized else None
         arch = device_of(call.experts.device).arch
         shape = cls.of(
             call.experts, choice.slots, call.out_dtype, arch, routed, quantized, call.w4a4
         )
-        return replace(shape, input_dtype=call.input_dtype_at(tokens or call.tokens.count))
+        return replace(
+            shape, input_dtype=call.input_dtype_at(tokens) if tokens else call.input_dtype
+        )
 
     @property
     def precision(self) -> Precision:
