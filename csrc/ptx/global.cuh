@@ -3,43 +3,33 @@
 
 #include "ptx/types.cuh"
 
-// Zeros unless `enabled`. It goes past the L1 cache.
-DEVICE uint4 load_if(bool enabled, const void* address) {
-  uint4 words{};
-  asm volatile(
-      "{ .reg .pred enabled; setp.ne.b32 enabled, %4, 0;"
-      "@enabled ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "r"(int(enabled)), "l"(address)
-      : "memory");
-  return words;
-}
+// Zeros unless `enabled`.
+#define DEFINE_LOAD_IF(name, opcode)                                 \
+  DEVICE uint4 name(bool enabled, const void* address) {             \
+    uint4 words{};                                                   \
+    asm volatile(                                                    \
+        "{ .reg .pred enabled; setp.ne.b32 enabled, %4, 0;"          \
+        "@enabled " opcode ".v4.b32 {%0, %1, %2, %3}, [%5]; }"       \
+        : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) \
+        : "r"(int(enabled)), "l"(address)                            \
+        : "memory");                                                 \
+    return words;                                                    \
+  }
+DEFINE_LOAD_IF(load_if, "ld.global.cg")  // past the L1 cache
+DEFINE_LOAD_IF(load_cached_if, "ld.global")
+DEFINE_LOAD_IF(load_relaxed_if, "ld.relaxed.gpu.global")
+#undef DEFINE_LOAD_IF
 
-// The same, through it.
-DEVICE uint4 load_cached_if(bool enabled, const void* address) {
-  uint4 words{};
-  asm volatile(
-      "{ .reg .pred enabled; setp.ne.b32 enabled, %4, 0;"
-      "@enabled ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "r"(int(enabled)), "l"(address)
-      : "memory");
-  return words;
-}
-
-DEVICE void store_streaming_if(bool enabled, void* address, uint4 words) {
-  asm volatile(
-      "{ .reg .pred enabled; setp.ne.b32 enabled, %0, 0;"
-      "@enabled st.global.cs.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(enabled)),
-      "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
-}
-
-DEVICE void store_if(bool enabled, void* address, uint4 words) {
-  asm volatile(
-      "{ .reg .pred enabled; setp.ne.b32 enabled, %0, 0;"
-      "@enabled st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(enabled)),
-      "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
-}
+#define DEFINE_STORE_IF(name, opcode)                                               \
+  DEVICE void name(bool enabled, void* address, uint4 words) {                      \
+    asm volatile(                                                                   \
+        "{ .reg .pred enabled; setp.ne.b32 enabled, %0, 0;"                         \
+        "@enabled " opcode ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(enabled)), \
+        "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));      \
+  }
+DEFINE_STORE_IF(store_if, "st.global")
+DEFINE_STORE_IF(store_streaming_if, "st.global.cs")
+#undef DEFINE_STORE_IF
 
 DEVICE void store_if(bool enabled, void* address, uint2 words) {
   asm volatile(
@@ -79,17 +69,7 @@ DEVICE void load_bits_if(bool enabled, const void* address, u32& target) {
       : "r"(int(enabled)), "l"(address), "n"(8 * kBytes));
 }
 
-// These two may race with each other.
-DEVICE uint4 load_relaxed_if(bool enabled, const void* address) {
-  uint4 words{};
-  asm volatile(
-      "{ .reg .pred enabled; setp.ne.b32 enabled, %4, 0;"
-      "@enabled ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "r"(int(enabled)), "l"(address)
-      : "memory");
-  return words;
-}
+// It may race with `load_relaxed_if`.
 DEVICE void store_relaxed(u16* address, u16 value) {
   asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(value) : "memory");
 }

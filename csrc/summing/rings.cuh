@@ -16,7 +16,7 @@ constexpr int kConsumerWarps = 8, kSummerWarps = 8;
 struct SlabGemm {
   using Format = Fp8BlockWeights;
   static constexpr bool kGated = false, kGateFirst = true;
-  static constexpr int kCluster = 1, kStageWeightBytes = 128;
+  static constexpr int kCluster = 1, kSteps = 1, kStageWeightBytes = 128;
   static constexpr int kTileRows = kSlabColumns, kTileFeatures = kSlabColumns;
 };
 

@@ -21,12 +21,6 @@ using Number = Config::Number;
 using OwnSummer = Summer<Number, Config::kShuffle>;
 static_assert(sizeof(SharedStorage) <= Config::kSharedBytes);
 
-DEVICE int k_blocks_of(const GemmParams& params) {
-  const int k_blocks = ceil_div(params.input_bytes, 128);
-  __builtin_assume(k_blocks > 0);
-  return k_blocks;
-}
-
 DEVICE int* unfinished(const SpanParams& spans, int slab) {
   return spans.unfinished + (blockIdx.y * spans.slabs + slab) * spans.counter_stride;
 }
@@ -34,7 +28,7 @@ DEVICE int* unfinished(const SpanParams& spans, int slab) {
 DEVICE void produce_weights(const SummingParams& params, SharedStorage& shared) {
   const GemmParams& gemm = params.gemm;
   const OwnTiles tiles(params.spans);
-  const int k_blocks = k_blocks_of(gemm);
+  const int k_blocks = num_k_blocks<SlabGemm>(gemm);
   for (u32 slab = 0, n = 0; slab < params.spans.slabs; ++slab) {
     for (int i = 0; i < tiles.count(); ++i, ++n) {
       const TokenTile tile = tiles[i];
@@ -60,7 +54,7 @@ DEVICE void produce_weights(const SummingParams& params, SharedStorage& shared) 
 // The unit starts at the tile's row `first`.
 DEVICE void load_unit(const GemmParams& gemm, SharedStorage& shared, u32 n, TokenTile tile,
                       int first) {
-  const u32 place = n % SharedStorage::kUnits, k_blocks = k_blocks_of(gemm);
+  const u32 place = n % SharedStorage::kUnits, k_blocks = num_k_blocks<SlabGemm>(gemm);
   Mbarrier& full = shared.units.acquire(n);
 #pragma unroll
   for (int pass = 0; pass < kUnitRows / 32; ++pass) {
@@ -114,7 +108,7 @@ DEVICE void multiply(const GemmParams& gemm, const SharedStorage& shared, u32 st
   };
   advance(0);
 #pragma unroll 1
-  for (int k = 0; k < k_blocks_of(gemm); ++k) {
+  for (int k = 0; k < num_k_blocks<SlabGemm>(gemm); ++k) {
     const u64 a = matrix_descriptor(shared_address(shared.unit_codes[place][k]));
     const u64 b = matrix_descriptor(shared_address(shared.weight_codes[stage][k]));
     wgmma_fence();
@@ -122,7 +116,7 @@ DEVICE void multiply(const GemmParams& gemm, const SharedStorage& shared, u32 st
     for (int i = 0; i < 4; ++i)
       wgmma<kSlabColumns>(accum, a + i * kNextMma, b + i * kNextMma, true);
     wgmma_commit();
-    if (k + 1 < k_blocks_of(gemm)) {
+    if (k + 1 < num_k_blocks<SlabGemm>(gemm)) {
       advance(k + 1);
     } else {
 #pragma unroll

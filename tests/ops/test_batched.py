@@ -24,6 +24,11 @@ def inputs(experts, counts=COUNTS, capacity=CAPACITY, dtype=None):
     return x, torch.tensor(counts, dtype=torch.int32, device=experts.device)
 
 
+def in_fp8(x):
+    parts = codecs.quantize_fp8(x.cpu().flatten(0, 1))
+    return [part.unflatten(0, x.shape[:2]).to(x.device) for part in parts]
+
+
 def check(result, x, counts, experts):
     assert result.shape == x.shape
     assert_agrees(result.cpu()[present(counts, x.shape[1])], expected_batches(x, counts, experts))
@@ -58,9 +63,7 @@ def test_the_tiles_of_full_batches(expected_count, activation, quantized, chunk)
     sizes = {"experts": 9, "hidden": 640, "intermediate": 272}
     experts = random_experts("fp8_block", activation, device="cuda", bias=torch.float32, **sizes)
     x, counts = inputs(experts, [193, 0, 1, 64, 65, 128, 129, 192, 401], 401)
-    data, scales = (
-        t.unflatten(0, (9, -1)).cuda() for t in codecs.quantize_fp8(x.cpu().flatten(0, 1))
-    )
+    data, scales = in_fp8(x)
     given, options = (data, {"block_scale": scales}) if quantized else (x, {})
     options["workspace"] = x.new_full([bytes_for(experts, 1, chunk)], 255, dtype=torch.uint8)
     with small_card(4):
@@ -72,9 +75,7 @@ def test_the_tiles_of_full_batches(expected_count, activation, quantized, chunk)
 def test_fp8_tokens_with_scales_in_any_order(device, order):
     experts = random_experts("fp8_block", device=device)
     x, counts = inputs(experts)
-    data, scales = (
-        t.unflatten(0, (8, -1)).to(device) for t in codecs.quantize_fp8(x.cpu().flatten(0, 1))
-    )
+    data, scales = in_fp8(x)
     scales = scales.permute(order).contiguous().permute(order)
     result = fm.batched_moe(data, counts, experts, block_scale=scales, expected_count=16)
     assert result.dtype is torch.bfloat16
