@@ -10,7 +10,6 @@
 //
 // Beside other work, some blocks may find no room until others end. So a summer waits only so long,
 // and leaves the rest to `finish`.
-#include "gemm/hopper/mainloops.cuh"
 #include "gemm/hopper/weight_loader.cuh"
 #include "ptx/launch.cuh"
 #include "summing/summer.cuh"
@@ -97,36 +96,20 @@ DEVICE void produce_rows(const SummingParams& params, SharedStorage& shared) {
 // As in gemm/hopper/tokens_on_m.cuh, the accumulators are rescaled in place between k-blocks.
 DEVICE void multiply(const GemmParams& gemm, const SharedStorage& shared, u32 stage, u32 place,
                      int token, float (&accum)[kSlabColumns / 2]) {
-  RunningScale tokens[2], weights;
-  float factors[2];
-  const auto advance = [&](int k) {
-    const float by_block = weights.advance(shared.weight_scales[stage][k]);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      factors[h] = tokens[h].advance(shared.unit_scales[place][k][token + 8 * h]) * by_block;
-    }
+  RowFactors<1> factors;
+  const auto read_scales = [&](int k) {
+    factors.advance([&](int h) { return shared.unit_scales[place][k][token + 8 * h]; },
+                    [&](int) { return shared.weight_scales[stage][k]; });
   };
-  advance(0);
+  read_scales(0);
 #pragma unroll 1
   for (int k = 0; k < num_k_blocks<SlabGemm>(gemm); ++k) {
-    const u64 a = matrix_descriptor(shared_address(shared.unit_codes[place][k]));
-    const u64 b = matrix_descriptor(shared_address(shared.weight_codes[stage][k]));
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      wgmma<kSlabColumns>(accum, a + i * kNextMma, b + i * kNextMma, true);
-    wgmma_commit();
-    if (k + 1 < num_k_blocks<SlabGemm>(gemm)) {
-      advance(k + 1);
-    } else {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) factors[h] = tokens[h].current() * weights.current();
-    }
+    issue_k_block(accum, matrix_descriptor(shared_address(shared.unit_codes[place][k])),
+                  matrix_descriptor(shared_address(shared.weight_codes[stage][k])));
+    k + 1 < num_k_blocks<SlabGemm>(gemm) ? read_scales(k + 1) : factors.finish();
     wgmma_wait<0>();
     pin(accum);
-#pragma unroll
-    for (int i = 0; i < kSlabColumns / 2; ++i) accum[i] *= factors[i / 2 % 2];
-    pin(accum);
+    factors.apply<kSlabColumns / 2>(accum);
   }
 }
 

@@ -2,7 +2,7 @@
 // token h, and to row 8j + 2 * (lane % 4) + i of the weights' tile.
 #pragma once
 
-#include "gemm/work_tile.cuh"
+#include "gemm/hopper/mainloops.cuh"
 
 // A token's or a weight block's scale along K.
 class RunningScale {
@@ -21,6 +21,53 @@ class RunningScale {
  private:
   float current_ = 0, floor_ = 0x1p-126f;
 };
+
+// What rescales a thread's accumulators between k-blocks. Its tile has kBlocks blocks of weights.
+template <int kBlocks>
+class RowFactors {
+ public:
+  // The factors lead to the units of the next k-block, whose scales these give.
+  DEVICE void advance(auto token_scale, auto block_scale) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      by_token_[i] = tokens_[i].advance(token_scale(i));
+      if (i < kBlocks) by_block_[i] = blocks_[i].advance(block_scale(i));
+    }
+  }
+
+  // After the last k-block, they lead to the results.
+  DEVICE void finish() {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      by_token_[i] = tokens_[i].current();
+      if (i < kBlocks) by_block_[i] = blocks_[i].current();
+    }
+  }
+
+  // The blocks take turns in runs of kRun accumulators.
+  template <int kRun, int kCount>
+  DEVICE void apply(float (&accum)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      accum[i] *= by_token_[i / 2 % 2] * by_block_[i / kRun % kBlocks];
+    pin(accum);
+  }
+
+ private:
+  RunningScale tokens_[2], blocks_[kBlocks];
+  float by_token_[2], by_block_[kBlocks];
+};
+
+// Starts one k-block's MMAs, on the operands that these descriptors point at.
+template <int kCount>
+DEVICE void issue_k_block(float (&accum)[kCount], u64 tokens, u64 weights) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    wgmma<2 * kCount>(accum, tokens + k * kNextMma, weights + k * kNextMma, true);
+  }
+  wgmma_commit();
+}
 
 // Lane l works out the terms of every 32nd row from l on.
 template <class Gemm>

@@ -8,7 +8,6 @@
 //   turn     a warpgroup   the one before it, once that has issued a k-block's MMAs
 #pragma once
 
-#include "gemm/hopper/mainloops.cuh"
 #include "gemm/hopper/row_factors.cuh"
 
 // A consumer thread's work on one tile.
@@ -66,17 +65,13 @@ class TokensOnM {
     const NamedBarrier<256> turn{kOrderedBarriers + own};
     const NamedBarrier<256> next_turn{kOrderedBarriers + (own == last ? 0 : own + 1)};
     const bool takes_turns = last > 0;
-    RunningScale tokens[2], weights[2];  // the tile's rows lie in two blocks of weights
-    float by_token[2], by_block[2];
+    RowFactors<2> factors;
     const auto read_scales = [&] {
       pipeline.consumer_wait();
       const BlockScales<Gemm>& scales = pipeline.block_scales();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        by_token[i] = tokens[i].advance(scales.tokens[own_token(i)]);
-        by_block[i] = weights[i].advance(
-            Gemm::kGated && i ? scales.weights[0].y : scales.weights[Gemm::kGated ? 0 : i].x);
-      }
+      factors.advance(
+          [&](int h) { return scales.tokens[own_token(h)]; },
+          [&](int i) { return Gemm::kGated && i ? scales.weights[0].y : scales.weights[i].x; });
     };
 
     read_scales();
@@ -86,29 +81,16 @@ class TokensOnM {
       const u64 a = matrix_descriptor(pipeline.tokens(0)) + own * kNextBox;
       const u64 b = matrix_descriptor(shared_address(pipeline.weights()));
       if (takes_turns) turn.sync();
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < 4; ++k) wgmma<kRows>(accum, a + k * kNextMma, b + k * kNextMma, true);
-      wgmma_commit();
+      issue_k_block(accum, a, b);
       if (takes_turns && (own < last || left > 0)) next_turn.arrive();
 
       const int stage = pipeline.stage();
       pipeline.advance();
-      if (left > 0) {
-        read_scales();
-      } else {
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          by_token[i] = tokens[i].current(), by_block[i] = weights[i].current();
-      }
+      left > 0 ? read_scales() : factors.finish();
       wgmma_wait<0>();
       pin(accum);
       pipeline.consumer_release(stage);
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) {
-        accum[i] *= by_token[i / 2 % 2] * by_block[Gemm::kGated ? i / 4 % 2 : i / 64];
-      }
-      pin(accum);
+      factors.apply<Gemm::kGated ? 4 : 64>(accum);
     }
   }
 

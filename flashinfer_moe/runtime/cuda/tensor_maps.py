@@ -57,7 +57,7 @@ def of_weights(gemm: Gemm, weights: Fields, data: Tensor) -> Fields:
             _encode(data.get_device(), data.data_ptr(), geometry, size), weights["data"]
         )
 
-    if geometry.box[0] < _LINE or (tile.tokens_on_m and not tile.batched):
+    if geometry.box[0] < _LINE or tile.tokens_on_m:
         return {"weight_map": promoted_to(_LINE)}
     if geometry.strides[0] % (2 * _LINE) == 0 or geometry.sizes[0] == _LINE:
         return {"weight_map": promoted_to(2 * _LINE)}
