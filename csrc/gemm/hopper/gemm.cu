@@ -1,5 +1,5 @@
 // The grouped GEMM on Hopper's wgmma and TMA: persistent and warp-specialised. The up GEMM gathers
-// tokens and writes activated rows, sorted by expert. The down GEMM takes each row to its slot.
+// tokens and writes activated rows, sorted by expert. The down GEMM writes each row's result.
 //
 //   warps            role
 //   kConsumerWarps   consumers: main loop and epilogue, in one group or as a ping-pong of two
@@ -56,9 +56,9 @@ static_assert(sizeof(SharedStorage) <= Gemm::kSharedBytes);
 // The weight producer needs nothing of the previous GEMM, so it runs ahead.
 DEVICE void produce_weights(const GemmParams& params, Pipeline<Gemm> pipeline) {
   using Box = WeightBox<Gemm>;
-  // While memory is the limit, weights that no one else needs leave L2 first. Not so where a stage
-  // takes half of a cache line, and the next comes back for the rest.
-  constexpr bool kStreams = Gemm::kTileTokens <= 128 && Gemm::kStageWeightBytes == 128;
+  // Weights that no one else needs leave L2 first. Not so where a stage takes half of a cache line,
+  // and the next comes back for the rest.
+  constexpr bool kStreams = Gemm::kStageWeightBytes == 128;
   const int k_blocks = num_k_blocks<Gemm>(params), part = blockIdx.x % Gemm::kCluster;
   const bool by_tma = !has_unaligned_rows<Gemm>(params);
   TileScheduler<Gemm> scheduler(params, pipeline.queue());

@@ -14,6 +14,7 @@ from flashinfer_moe.runtime.cuda.plan import Rows
 _MAP_BYTES, _LINE = 128, 128
 _EDGE_BLOCKS = [1, 2]  # the last k-block of such a row is mostly a partial one
 _STREAMING_TOKENS = 32  # up to here, memory alone limits a tile
+_WIDE_TOKENS = 128  # from here on, fetching the next k-block's line early loses up to 3%
 
 
 class Geometry(NamedTuple):
@@ -57,7 +58,7 @@ def of_weights(gemm: Gemm, weights: Fields, data: Tensor) -> Fields:
             _encode(data.get_device(), data.data_ptr(), geometry, size), weights["data"]
         )
 
-    if geometry.box[0] < _LINE or tile.tokens_on_m:
+    if geometry.box[0] < _LINE or tile.tokens >= _WIDE_TOKENS:
         return {"weight_map": promoted_to(_LINE)}
     if geometry.strides[0] % (2 * _LINE) == 0 or geometry.sizes[0] == _LINE:
         return {"weight_map": promoted_to(2 * _LINE)}
