@@ -27,9 +27,9 @@ class TileStore {
   static constexpr int kRuns = Gemm::kGated ? Gemm::kBoxes : 2 * Gemm::kBoxes;
   static constexpr int kRowBytes = 2 * kGroupFeatures, kRowChunks = kRowBytes / 16;
   static constexpr int kBufferBytes = kRoundTokens * kRowBytes;
-  // In half a round, a warp carries kWarpTokens. Its lanes hold the slots of all that it carries.
+  // In half a round, a warp carries kWarpTokens. Its lanes hold the rows of all that it carries.
   static constexpr int kWarpTokens = 32 / kRowChunks,
-                       kSlots = ceil_div(2 * kRounds * kWarpTokens, 32);
+                       kHeldRows = ceil_div(2 * kRounds * kWarpTokens, 32);
 
  public:
   struct Storage {
@@ -39,10 +39,11 @@ class TileStore {
   DEVICE TileStore(const GemmParams& params, const WorkTile& work, Consumer<Gemm> consumer)
       : params_(params), work_(work), consumer_(consumer) {
 #pragma unroll
-    for (int i = 0; i < kSlots && !Gemm::kIsUp; ++i) {
+    for (int i = 0; i < kHeldRows && !Gemm::kIsUp; ++i) {
       const u32 half_round = (32 * i + lane_index()) / kWarpTokens;
-      slots_[i] = slot_of(half_round * kRoundTokens / 2 + thread() / 32 * kWarpTokens +
-                          thread() % kWarpTokens);
+      result_rows_[i] = result_row(
+          params, work,
+          half_round * kRoundTokens / 2 + thread() / 32 * kWarpTokens + thread() % kWarpTokens);
     }
   }
 
@@ -98,9 +99,6 @@ class TileStore {
 
   DEVICE u8* buffer(Storage& storage, int round) const {
     return storage.buffers[group()] + round % 2 * kBufferBytes;
-  }
-  DEVICE int slot_of(int token) const {
-    return __ldcg(params_.slot_of_row + work_.tokens.row(token));
   }
 
   // Where a run starts among the group's features.
@@ -164,7 +162,7 @@ class TileStore {
       carried.chunks[half] = *reinterpret_cast<const uint4*>(buffer(storage, round) + offset);
       const int held = (2 * round + half) * kWarpTokens;
       carried.rows[half] = Gemm::kIsUp ? work_.tokens.first_row() + token
-                                       : __shfl_sync(kAllLanes, slots_[held / 32],
+                                       : __shfl_sync(kAllLanes, result_rows_[held / 32],
                                                      held % 32 + lane_index() / kRowChunks);
     }
     return carried;
@@ -184,6 +182,6 @@ class TileStore {
   const GemmParams& params_;
   const WorkTile& work_;
   Consumer<Gemm> consumer_;
-  int slots_[kSlots];
+  int result_rows_[kHeldRows];
   float factors_[ceil_div(kTokens, kGroupThreads)];
 };

@@ -23,6 +23,12 @@ DEVICE u32 input_row(const GemmParams& params, const WorkTile& work, int token) 
   return Gemm::kIsUp && !Gemm::kBlockScaled ? __ldcg(params.token_of_row + row) : row;
 }
 
+// The row of the down GEMM's output that a tile's token goes to.
+DEVICE int result_row(const GemmParams& params, const WorkTile& work, int token) {
+  const int row = work.tokens.row(token);
+  return params.slot_of_row ? __ldcg(params.slot_of_row + row) : row;
+}
+
 // What the epilogue multiplies a tile's token by.
 template <class Gemm>
 DEVICE float token_factor(const GemmParams& params, const WorkTile& work, int token) {

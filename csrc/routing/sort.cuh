@@ -108,5 +108,6 @@ DEVICE void assign_rows(const SortParams& params, int tokens, int slots, const i
     placements[i] = row;
     params.slot_of_row[row] = slot;
     params.token_of_row[row] = slot / slots;
+    if (params.results_by_row) params.result_of_slot[slot] = row;
   }
 }

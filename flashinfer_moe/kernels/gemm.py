@@ -67,7 +67,7 @@ GEMM_PARAMS = Struct(
     ("const float*", "input_scales"),  # block FP8: one for each 128 columns
     ("const float*", "row_scales"),  # optional: one for each row of `input`
     ("const float*", "slot_scales"),  # optional: routing weights that apply to the input
-    ("u8*", "output"),  # up: by row; down: by slot
+    ("u8*", "output"),  # by row, or by slot for a down GEMM that has a `slot_of_row`
     ("float*", "output_scales"),  # block FP8: [features / 128, output_scale_stride]
     ("i64", "input_scale_expert_offset"),  # in the batched form, beyond the rows' own
     ("u32", "input_stride output_stride"),  # bytes

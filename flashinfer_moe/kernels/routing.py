@@ -38,6 +38,7 @@ _SORT_PARAMS = Struct(
     ("float*", "slot_weights"),  # null if there is only the choice to make
     ("int*", "result_of_slot"),  # the slot's own number, or -1 where it is empty
     ("int*", "token_of_row slot_of_row"),
+    ("int", "results_by_row"),  # then `result_of_slot` gets the slot's row
     (_TILING, "up down"),
     ("int*", "totals"),  # up tiles, down tiles
     ("int*", "tile_counters"),  # MAX_GEMM_LAUNCHES counters to clear

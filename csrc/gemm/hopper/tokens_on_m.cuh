@@ -29,7 +29,7 @@ class TokensOnM {
   DEVICE TokensOnM(const GemmParams& params, const WorkTile& work, Consumer<Gemm> consumer)
       : params_(params), work_(work), consumer_(consumer) {
     terms_.load(params.epilogue, params.weights, work.tokens.expert(), [](int) { return -1; });
-    if (!Gemm::kIsUp) slot_ = slot_of(first_token() + lane_index() % 16);
+    if (!Gemm::kIsUp) result_row_ = result_row(params, work, first_token() + lane_index() % 16);
   }
 
   DEVICE void run(Pipeline<Gemm>& pipeline, Storage& storage) {
@@ -48,9 +48,6 @@ class TokensOnM {
 
   DEVICE int first_token() const { return 16 * consumer_.warp; }
   DEVICE int own_token(int h) const { return first_token() + 8 * h + lane_index() / 4; }
-  DEVICE int slot_of(int token) const {
-    return __ldcg(params_.slot_of_row + work_.tokens.row(token));
-  }
 
   DEVICE void skip(Pipeline<Gemm>& pipeline) const {
 #pragma unroll 1
@@ -180,7 +177,7 @@ class TokensOnM {
     for (int i = 0; i < 4; ++i) {
       const int own = first + 2 * i + lane_index() / 16, token = first_token() + own;
       const u32 row =
-          Gemm::kIsUp ? work_.tokens.first_row() + token : __shfl_sync(kAllLanes, slot_, own);
+          Gemm::kIsUp ? work_.tokens.first_row() + token : __shfl_sync(kAllLanes, result_row_, own);
       Output::store(params_, chunks[i], row, column,
                     token < work_.tokens.rows() && column < params_.end_column);
     }
@@ -190,5 +187,5 @@ class TokensOnM {
   const WorkTile& work_;
   Consumer<Gemm> consumer_;
   RowTerms<typename Gemm::Format, 1> terms_;  // for the expert's scalars
-  int slot_;                                  // of the warp's token `lane % 16`
+  int result_row_;                            // of the warp's token `lane % 16`
 };

@@ -13,7 +13,7 @@ from flashinfer_moe.core import Call, Logits, Tokens
 from flashinfer_moe.kernels.routing import MAX_GEMM_LAUNCHES
 from flashinfer_moe.runtime import cuda
 from flashinfer_moe.runtime.cuda import Batch, prepared, tiles
-from flashinfer_moe.runtime.cuda.launches.operands import input_buffer
+from flashinfer_moe.runtime.cuda.launches.operands import input_buffer, result_stride
 from flashinfer_moe.runtime.cuda.strategies import grouped
 from tests.runtime.cuda.shapes import layer_shape, layer_shapes, token_counts
 from tests.support.compare import assert_same_bits
@@ -26,9 +26,12 @@ DEEPSEEK_SHARD = (7168, 256, 256, 8)
 @seeded
 @given(layer_shapes(), token_counts)
 def test_an_early_down_gemm_overwrites_nothing_that_the_up_gemm_reads(shape, tokens):
-    tile = tiles.choose_tactics(shape, tokens)[0].tile
-    if grouped.gemms_overlap(Batch(shape, tokens), tile):
-        assert not tile.presorted
+    up, down = grouped.projections(batch := Batch(shape, tokens))
+    tile = up.gemm.tile
+    if down.in_place:
+        assert tile.presorted
+        assert result_stride(shape) == 2 * shape.hidden
+    elif grouped.gemms_overlap(batch, tile):
         assert input_buffer(shape, tokens, tile) in (None, "converted_tokens")
 
 
@@ -47,6 +50,8 @@ def test_slabs_are_whole_tiles_and_each_has_a_counter(shape, tokens):
         ((2048, 768, 128, 8), 1, False, 1),
         ((2048, 768, 128, 8), 512, True, 1),
         ((2048, 768, 128, 8), 2048, True, 1),
+        ((2048, 768, 128, 8), 16384, False, 1),
+        ((7168, 2048, 32, 2), 4096, True, 1),
         (DEEPSEEK_SHARD, 512, True, 2),
         (DEEPSEEK_SHARD, 16384, False, 1),
     ],
@@ -59,17 +64,21 @@ def test_when_kernels_interleave(sizes, tokens, overlaps, slabs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("format", "tokens"),
+    ("format", "tokens", "presorts"),
     [
-        *itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500]),
-        ("fp8_block", 900),
-        ("fp8_block", 4000),
-        ("fp8_channel", 4000),
+        *itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500], [False]),
+        ("fp8_block", 900, False),
+        ("fp8_block", 4000, False),
+        ("fp8_channel", 4000, False),
+        *itertools.product(["bf16", "fp8_block"], [600, 2500], [True]),
     ],
 )
-def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
+def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens, presorts):
     """Only a graph launches closely enough, and only differing calls show a stale row."""
-    experts = random_experts(format, device="cuda", experts=160, hidden=2048, intermediate=256)
+    count, size = (16, 2048) if presorts else (160, 256)
+    up, down = grouped.projections(Batch(layer_shape(format, sizes=(2048, size, count, 8)), tokens))
+    assert up.gemm.tile.presorted == down.in_place == presorts
+    experts = random_experts(format, device="cuda", experts=count, hidden=2048, intermediate=size)
     scratch = torch.empty(
         fm.workspace_size(experts, fm.Routing(8), tokens), dtype=torch.uint8, device="cuda"
     )
@@ -79,6 +88,7 @@ def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens):
     ]
     in_turn = {
         "ends_expert_by_expert": lambda *_: False,
+        "_is_in_place": lambda *_: False,
         "slabs": lambda b: [range(b.shape.hidden)],
     }
     with (

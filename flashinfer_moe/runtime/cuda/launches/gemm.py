@@ -40,6 +40,7 @@ class Projection:
     gemm: Gemm
     band: int
     columns: int  # of its result, with any padding
+    in_place: bool = False  # down: each row's result replaces its presorted token
 
     @classmethod
     def of(cls, batch: Batch, tactic: Tactic, *, is_up: bool) -> Projection:
@@ -170,7 +171,7 @@ def _common(
         "weights": weights,
         "epilogue": fields.epilogue(chunk, chunk.call.experts, is_up, units),
         "token_of_row": chunk.scratch["token_of_row"],
-        "slot_of_row": chunk.scratch["slot_of_row"],
+        "slot_of_row": None if step.in_place else chunk.scratch["slot_of_row"],
         "ready_counters": chunk.scratch["ready_counters"] if overlaps else None,
         "input_bytes": row_bytes,
         "band": step.band,

@@ -67,6 +67,11 @@ def activation_stride(shape: LayerShape) -> int:
     return size if shape.static_activations else max(size, 2 * shape.intermediate)
 
 
+def result_stride(shape: LayerShape) -> int:
+    """Bytes between rows that hold either a token or a result."""
+    return max(2 * shape.hidden, operand_bytes(shape, shape.hidden))
+
+
 def input_buffer(shape: LayerShape, tokens: int, up_tile: Tile) -> str | None:
     """Where the tokens lie once they have the up GEMM's form. None if they come in it."""
     if shape.w4a4 or up_tile.presorted:
@@ -80,5 +85,7 @@ def input_buffer(shape: LayerShape, tokens: int, up_tile: Tile) -> str | None:
 def input_rows(chunk: Chunk, shape: LayerShape, tokens: int, up_tile: Tile) -> Rows:
     if (buffer := input_buffer(shape, tokens, up_tile)) is None:
         return chunk.rows(chunk.call.tokens.data)
+    if up_tile.presorted:
+        return Rows(chunk.scratch[buffer], result_stride(shape))
     stride = (fp4_stride if shape.w4a4 else operand_bytes)(shape, shape.hidden)
     return Rows(chunk.scratch[buffer], stride)

@@ -260,6 +260,7 @@ def _sort(chunk: Chunk, choosers: Choosers, up: Projection, down: Projection) ->
         **{name: at[name] for name in (*names, "tile_counters", "ready_counters")},
         "local": fields.local_experts(chunk),
         "result_of_slot": chunk.row_of_slot or at["result_of_slot"],
+        "results_by_row": down.in_place,
         "up": _tiling(up, at["up_tiles"]),
         "down": _tiling(down, at["down_tiles"]),
         "tile_signals": up.weight_tiles * up.gemm.tile.tile_warps,

@@ -25,6 +25,7 @@ from flashinfer_moe.runtime.cuda.launches.operands import (
     input_buffer,
     operand_bytes,
     operands,
+    result_stride,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Buffers, Launch, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
@@ -52,7 +53,8 @@ def projections(batch: Batch) -> tuple[gemm.Projection, gemm.Projection]:
             batch.shape, batch.likely_tokens, batch.allows, batch.batched
         )
     up = gemm.Projection.of(batch, tactics[0], is_up=True)
-    return up, gemm.Projection.of(batch, tactics[1], is_up=False)
+    down = gemm.Projection.of(batch, tactics[1], is_up=False)
+    return up, replace(down, in_place=_is_in_place(batch, up.gemm.tile))
 
 
 def after_sort(up: gemm.Projection, down: gemm.Projection) -> list[Launch]:
@@ -96,7 +98,7 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
         "converted_tokens": shape.format.quantized * min(tokens * token_bytes, CONVERTED_BYTES),
         "activations": slots * activation_stride(shape),
         # Until the down GEMM writes it, it holds tokens: presorted, or too large for the above.
-        "results": slots * max(2 * shape.hidden, token_bytes),
+        "results": slots * result_stride(shape),
     }
 
 
@@ -114,10 +116,10 @@ def ends_expert_by_expert(batch: Batch, up_tile: Tile) -> bool:
 
 def gemms_overlap(batch: Batch, up_tile: Tile) -> bool:
     shape, tokens = batch.shape, batch.tokens
-    # Some inputs of the up GEMM lie where the down GEMM writes.
-    reads_results = not batch.batched and input_buffer(shape, tokens, up_tile) == "results"
+    shares_buffer = batch.finalize and input_buffer(shape, tokens, up_tile) == "results"
+    overwrites_tokens = shares_buffer and not _is_in_place(batch, up_tile)
     is_next = operands(shape, up_tile).requantize is Conversion.NONE
-    return is_next and not reads_results and ends_expert_by_expert(batch, up_tile)
+    return is_next and not overwrites_tokens and ends_expert_by_expert(batch, up_tile)
 
 
 def slabs(batch: Batch) -> list[range]:
@@ -128,3 +130,9 @@ def slabs(batch: Batch) -> list[range]:
     if batch.finalize and rows_stay_too and room < 2 * rows * width <= _MOST_SLABS * room:
         width = round_up(ceil_div(width, ceil_div(2 * rows * width, room)), _SLAB_STEP)
     return [range(shape.hidden)[first : first + width] for first in range(0, shape.hidden, width)]
+
+
+def _is_in_place(batch: Batch, up_tile: Tile) -> bool:
+    """Whether each result replaces its own presorted token, and so spares other experts' tokens."""
+    same_rows = result_stride(batch.shape) == 2 * batch.shape.hidden
+    return up_tile.presorted and batch.finalize and same_rows
