@@ -36,9 +36,9 @@ _SORT_PARAMS = Struct(
     ("int*", "counts"),  # [blocks, local experts]: how many slots each block gave each expert
     ("int*", "placements"),  # by slot
     ("float*", "slot_weights"),  # null if there is only the choice to make
-    ("int*", "result_of_slot"),  # the slot's own number, or -1 where it is empty
+    ("int*", "result_of_slot"),  # -1 where the slot is empty
     ("int*", "token_of_row slot_of_row"),
-    ("int", "results_by_row"),  # then `result_of_slot` gets the slot's row
+    ("int", "results_by_row"),  # a result's number is then its row, and otherwise its slot
     (_TILING, "up down"),
     ("int*", "totals"),  # up tiles, down tiles
     ("int*", "tile_counters"),  # MAX_GEMM_LAUNCHES counters to clear

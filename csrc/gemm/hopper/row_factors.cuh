@@ -1,5 +1,5 @@
-// Scales for accumulators whose M is the tokens. Accumulator 4j + 2h + i of a thread belongs to its
-// token h, and to row 8j + 2 * (lane % 4) + i of the weights' tile.
+// Block FP8's MMAs and scales, with the tokens as M. Accumulator 4j + 2h + i of a thread belongs to
+// its token h, and to row 8j + 2 * (lane % 4) + i of the weights' tile.
 #pragma once
 
 #include "gemm/hopper/mainloops.cuh"

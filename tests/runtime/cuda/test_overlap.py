@@ -13,26 +13,26 @@ from flashinfer_moe.core import Call, Logits, Tokens
 from flashinfer_moe.kernels.routing import MAX_GEMM_LAUNCHES
 from flashinfer_moe.runtime import cuda
 from flashinfer_moe.runtime.cuda import Batch, prepared, tiles
-from flashinfer_moe.runtime.cuda.launches.operands import input_buffer, result_stride
+from flashinfer_moe.runtime.cuda.launches.operands import input_buffer, input_rows
 from flashinfer_moe.runtime.cuda.strategies import grouped
 from tests.runtime.cuda.shapes import layer_shape, layer_shapes, token_counts
 from tests.support.compare import assert_same_bits
 from tests.support.layers import random_experts, random_inputs
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
-DEEPSEEK_SHARD = (7168, 256, 256, 8)
+DEEPSEEK_SHARD, NARROW = (7168, 256, 256, 8), (2048, 256, 160, 8)
+PRESORTED, PRESORTED_SLABS = (2048, 2048, 16, 8), (7168, 1024, 4, 2)
 
 
 @seeded
 @given(layer_shapes(), token_counts)
 def test_an_early_down_gemm_overwrites_nothing_that_the_up_gemm_reads(shape, tokens):
-    up, down = grouped.projections(batch := Batch(shape, tokens))
+    up, down = grouped.projections(Batch(shape, tokens))
     tile = up.gemm.tile
-    if down.in_place:
-        assert tile.presorted
-        assert result_stride(shape) == 2 * shape.hidden
-    elif grouped.gemms_overlap(batch, tile):
-        assert input_buffer(shape, tokens, tile) in (None, "converted_tokens")
+    if grouped.gemms_overlap(up, down) and input_buffer(shape, tokens, tile) == "results":
+        chunk = mock.Mock(scratch={"results": None})
+        assert down.in_place
+        assert input_rows(chunk, shape, tokens, tile).stride == 2 * shape.hidden
 
 
 @seeded
@@ -51,41 +51,56 @@ def test_slabs_are_whole_tiles_and_each_has_a_counter(shape, tokens):
         ((2048, 768, 128, 8), 512, True, 1),
         ((2048, 768, 128, 8), 2048, True, 1),
         ((2048, 768, 128, 8), 16384, False, 1),
-        ((7168, 2048, 32, 2), 4096, True, 1),
+        (PRESORTED, 2500, True, 1),
+        (PRESORTED_SLABS, 1280, True, 2),
         (DEEPSEEK_SHARD, 512, True, 2),
         (DEEPSEEK_SHARD, 16384, False, 1),
     ],
 )
 def test_when_kernels_interleave(sizes, tokens, overlaps, slabs):
     batch = Batch(layer_shape("fp8_block", sizes=sizes), tokens)
-    tile = tiles.choose_tactics(batch.shape, tokens)[0].tile
-    assert (grouped.gemms_overlap(batch, tile), len(grouped.slabs(batch))) == (overlaps, slabs)
+    assert grouped.gemms_overlap(*grouped.projections(batch)) == overlaps
+    assert len(grouped.slabs(batch)) == slabs
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("format", "tokens", "presorts"),
+    ("format", "tokens", "sizes", "finalize"),
     [
-        *itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500], [False]),
-        ("fp8_block", 900, False),
-        ("fp8_block", 4000, False),
-        ("fp8_channel", 4000, False),
-        *itertools.product(["bf16", "fp8_block"], [600, 2500], [True]),
+        *itertools.product(["bf16", "fp8_block", "nvfp4"], [40, 1500], [NARROW], [True]),
+        ("fp8_block", 900, NARROW, True),
+        ("fp8_block", 4000, NARROW, True),
+        ("fp8_channel", 4000, NARROW, True),
+        ("nvfp4", 4000, NARROW, False),
+        *itertools.product(["bf16", "fp8_block"], [2500], [PRESORTED], [True, False]),
+        ("fp8_block", 1280, PRESORTED_SLABS, True),
+        ("fp8_channel", 600, PRESORTED, True),
     ],
 )
-def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens, presorts):
+def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens, sizes, finalize):
     """Only a graph launches closely enough, and only differing calls show a stale row."""
-    count, size = (16, 2048) if presorts else (160, 256)
-    up, down = grouped.projections(Batch(layer_shape(format, sizes=(2048, size, count, 8)), tokens))
-    assert up.gemm.tile.presorted == down.in_place == presorts
-    experts = random_experts(format, device="cuda", experts=count, hidden=2048, intermediate=size)
+    (hidden, size, count, top_k), batch = sizes, Batch(layer_shape(format, sizes=sizes), tokens)
+    assert grouped.projections(batch)[1].in_place == (sizes != NARROW)
+    experts = random_experts(format, device="cuda", experts=count, hidden=hidden, intermediate=size)
+    routing = fm.Routing(top_k)
     scratch = torch.empty(
-        fm.workspace_size(experts, fm.Routing(8), tokens), dtype=torch.uint8, device="cuda"
+        fm.workspace_size(experts, routing, tokens), dtype=torch.uint8, device="cuda"
     )
     calls = [
-        Call(Tokens(x), experts, Logits(logits, fm.Routing(8)), x.dtype, workspace=scratch)
+        Call(
+            Tokens(x),
+            experts,
+            Logits(logits, routing),
+            x.dtype,
+            workspace=scratch,
+            finalize=finalize,
+        )
         for x, logits in (random_inputs(tokens, experts) for _ in range(4))
     ]
+
+    def run(call):
+        return cuda.run(call) if finalize else cuda.run(call).rows
+
     in_turn = {
         "ends_expert_by_expert": lambda *_: False,
         "_is_in_place": lambda *_: False,
@@ -95,13 +110,13 @@ def test_a_graph_of_calls_that_share_their_scratch_memory(format, tokens, presor
         mock.patch.multiple(grouped, **in_turn),
         mock.patch.object(prepared, "make_plan", cuda.make_plan.__wrapped__),
     ):
-        expected = [cuda.run(replace(call, dependent_launch=False)) for call in calls]
+        expected = [run(replace(call, dependent_launch=False)) for call in calls]
     assert not torch.equal(*expected[:2])
 
-    cuda.run(calls[0])
+    run(calls[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = [cuda.run(call) for call in calls]
+        results = [run(call) for call in calls]
     for _ in range(50):
         graph.replay()
         for result, wanted in zip(results, expected, strict=True):

@@ -59,7 +59,7 @@ def projections(batch: Batch) -> tuple[gemm.Projection, gemm.Projection]:
 
 def after_sort(up: gemm.Projection, down: gemm.Projection) -> list[Launch]:
     batch, tile = up.batch, up.gemm.tile
-    requantize, overlaps = operands(batch.shape, tile).requantize, gemms_overlap(batch, tile)
+    requantize, overlaps = operands(batch.shape, tile).requantize, gemms_overlap(up, down)
     launches = up_launches(up, overlaps)
     for index, slab in enumerate(slabs(batch)):
         launches.append(gemm.down(down, overlaps, requantize, slab, index))
@@ -114,12 +114,12 @@ def ends_expert_by_expert(batch: Batch, up_tile: Tile) -> bool:
     return several_waves and hardware(batch.shape.arch).dependent_launch
 
 
-def gemms_overlap(batch: Batch, up_tile: Tile) -> bool:
-    shape, tokens = batch.shape, batch.tokens
-    shares_buffer = batch.finalize and input_buffer(shape, tokens, up_tile) == "results"
-    overwrites_tokens = shares_buffer and not _is_in_place(batch, up_tile)
-    is_next = operands(shape, up_tile).requantize is Conversion.NONE
-    return is_next and not overwrites_tokens and ends_expert_by_expert(batch, up_tile)
+def gemms_overlap(up: gemm.Projection, down: gemm.Projection) -> bool:
+    batch, shape, tile = up.batch, up.batch.shape, up.gemm.tile
+    shares_buffer = batch.finalize and input_buffer(shape, batch.tokens, tile) == "results"
+    spares_tokens = down.in_place or not shares_buffer  # which the up GEMM has yet to read
+    is_next = operands(shape, tile).requantize is Conversion.NONE
+    return is_next and spares_tokens and ends_expert_by_expert(batch, tile)
 
 
 def slabs(batch: Batch) -> list[range]:
@@ -133,6 +133,6 @@ def slabs(batch: Batch) -> list[range]:
 
 
 def _is_in_place(batch: Batch, up_tile: Tile) -> bool:
-    """Whether each result replaces its own presorted token, and so spares other experts' tokens."""
+    """Whether each result can replace its own presorted token."""
     same_rows = result_stride(batch.shape) == 2 * batch.shape.hidden
     return up_tile.presorted and batch.finalize and same_rows
