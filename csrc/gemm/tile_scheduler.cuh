@@ -34,6 +34,8 @@ class WorkTileIterator {
 
   DEVICE void advance() {
     if (done()) return;
+    // An arrival in another block can overtake a load from this one's queue. By now that is used.
+    if (Gemm::kCluster > 1) queue_.empty[count_ % WorkQueue::kLength].arrive_in_block(0);
     ++count_;
     fetch();
   }
@@ -43,7 +45,7 @@ class WorkTileIterator {
     const u32 at = count_ % WorkQueue::kLength, phase = count_ / WorkQueue::kLength % 2;
     Gemm::kCluster == 1 ? queue_.full[at].wait(phase) : queue_.full[at].wait_in_cluster(phase);
     const WorkTile entry = queue_.entries[at];
-    Gemm::kCluster == 1 ? queue_.empty[at].arrive() : queue_.empty[at].arrive_in_block(0);
+    if (Gemm::kCluster == 1) queue_.empty[at].arrive();
     work_ = {{{uniform(entry.tokens.bits.x), uniform(entry.tokens.bits.y)}},
              uniform(entry.first_feature),
              uniform(entry.late)};

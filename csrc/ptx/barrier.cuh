@@ -31,6 +31,7 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // It orders nothing for that block, so the loads that it stands for must have returned.
   DEVICE void arrive_in_block(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
                  : "memory");

@@ -78,9 +78,8 @@ def test_tokens_and_intermediates(recipe, hidden, intermediate):
     ]
     for tactics in (usual_tactics(shape), tuple(widest)):
         x, *choice = (repeated(rows, 8192) for rows in inputs)
-        workspace = x.new_empty(
-            fm.workspace_size(experts, fm.Routing(1), len(x)), dtype=torch.uint8
-        )
+        size = fm.workspace_size(experts, fm.Routing(1), len(x))
+        workspace = x.new_full([size], 0xFF, dtype=torch.uint8)  # an unwritten row gives NaNs
         run_with(call_of(experts, x, *choice, out=x, workspace=workspace), tactics)
         assert_agrees(first_period(x), expected)
         del x, workspace
