@@ -58,7 +58,7 @@ struct GemmTraits : Config {
                              typename Config::Output>;
 
   // The last warpgroup is the producer. Its first threads load weights, and the rest gather.
-  static constexpr bool kGathersTokens = !kUsesTma || (kIsUp && !Config::kPresorted && !kBatched);
+  using Config::kGathersTokens;
   static constexpr bool kGathers = kGathersTokens || kPromoted || kBlockScaled || kGathersScales;
   static constexpr int kWeightThreads = kUsesTma ? 32 : 64, kGatherThreads = 128 - kWeightThreads;
 

@@ -8,28 +8,21 @@
 // hold kUnwritten, which no conversion gives. Waiting on the data itself saves a trip to L2.
 constexpr u16 kUnwritten = 0xffff;
 
-template <class Number>
-struct Intermediates {
-  static constexpr int kChunks = 2, kSleepNanoseconds = 100;
+template <class Number, class Once = From16Bit<Number, 2, load_relaxed_if>>
+struct Intermediates : Once {
+  static constexpr int kSleepNanoseconds = 100;
 
   static DEVICE void load_piece(const ConvertParams& params, int row, int first,
-                                Chunk (&chunks)[kChunks]) {
-    const u8* source = params.source + row * params.source_stride + 2 * first;
-    uint4 bits[kChunks];
+                                uint4 (&bits)[Once::kChunks]) {
     for (;; __nanosleep(kSleepNanoseconds)) {
+      Once::load_piece(params, row, first, bits);
       u32 largest = 0;
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        bits[i] = load_relaxed_if(first + 256 * i < params.columns, source + 512 * i);
-      }
 #pragma unroll
       for (const uint4 own : bits) {
         largest = __vmaxu2(largest, __vmaxu2(__vmaxu2(own.x, own.y), __vmaxu2(own.z, own.w)));
       }
       if (!__any_sync(kAllLanes, u16(largest) == kUnwritten || largest >> 16 == kUnwritten)) break;
     }
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = Chunk::unpack<Number>(bits[i]);
   }
 };
 

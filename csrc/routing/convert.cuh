@@ -7,25 +7,25 @@
 #include "ptx/global.cuh"
 
 // A warp converts one piece of a row at a time, with all of its loads in flight together: kChunks
-// for each lane. A source's `load` gives the eight values from `column` on, or its `load_piece` all
-// of a lane's, with zeros past the row's end.
+// for each lane. A source's `load` gives the eight values from `column` on, or its `load_piece` the
+// bits of all of a lane's, with zeros past the row's end.
 struct RowSource {
   static constexpr int kChunks = 4;
 };
 
 // Converting is bound by its instructions, so the commonest source spends none on its padding.
-template <class Number>
-struct From16Bit : RowSource {
+template <class Type, int kLaneChunks = RowSource::kChunks, auto kLoadIf = load_cached_if>
+struct From16Bit {
+  using Number = Type;
+  static constexpr int kChunks = kLaneChunks;
+
   static DEVICE void load_piece(const ConvertParams& params, int row, int first,
-                                Chunk (&chunks)[kChunks]) {
+                                uint4 (&bits)[kChunks]) {
     const u8* source = params.source + row * params.source_stride + 2 * first;
-    uint4 bits[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      bits[i] = load_cached_if(first < params.columns - 256 * i, source + 512 * i);
+      bits[i] = kLoadIf(first < params.columns - 256 * i, source + 512 * i);
     }
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = Chunk::unpack<Number>(bits[i]);
   }
 };
 
@@ -101,7 +101,11 @@ class Piece {
  public:
   DEVICE Piece(const ConvertParams& params, int row, int piece) : start_(piece * 256 * kChunks) {
     if constexpr (requires { Source::load_piece; }) {
-      Source::load_piece(params, row, column(0), chunks_);
+      uint4 bits[kChunks];
+      Source::load_piece(params, row, column(0), bits);
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i)
+        chunks_[i] = Chunk::unpack<typename Source::Number>(bits[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) chunks_[i] = load_padded<Source>(params, row, column(i));

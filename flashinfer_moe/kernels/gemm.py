@@ -136,11 +136,6 @@ class Tile:
         return 128 * (self.warpgroups + 1)
 
     @property
-    def gathers(self) -> bool:
-        """Whether an up GEMM fetches its tokens one by one."""
-        return not (self.presorted or self.batched)
-
-    @property
     def token_box_rows(self) -> int:
         """How many tokens TMA copies at a time, unless they are gathered."""
         return math.gcd(self.tokens, 16 if self.tokens <= 64 else 32)
@@ -217,6 +212,12 @@ class Gemm:
         return self.activation is not None and self.activation.gated
 
     @property
+    def gathers_tokens(self) -> bool:
+        """Whether it fetches them one by one. TMA can copy those that follow one another."""
+        in_order = self.activation is None or self.tile.presorted or self.tile.batched
+        return not (in_order and self.family.uses_tma)
+
+    @property
     def features(self) -> int:
         """Of one tile."""
         return self.tile.rows // 2 if self.gated else self.tile.rows
@@ -288,7 +289,7 @@ def gen_gemm_module(gemm: Gemm) -> Variant:
         "scale_layout": gemm.packing.value,
         "hopper_codes": gemm.packing is Packing.HOPPER,
         "uses_tma": gemm.family.uses_tma,
-        "presorted": tile.presorted,
+        "gathers_tokens": gemm.gathers_tokens,
         "batched": tile.batched,
         "tokens_on_m": tile.tokens_on_m,
         "cluster": tile.cluster,
@@ -324,7 +325,7 @@ def _registers(gemm: Gemm) -> tuple[int, int]:
         return 0, 0
     # Gathering keeps the index of every twelfth token in a register. The producer gets more for
     # that, unless the consumers hold two sets of block scales or have few registers anyway.
-    gathers = gemm.activation is not None and tile.gathers
+    gathers = gemm.gathers_tokens
     crowded = even < 128 or (gemm.format.tiled and gemm.gated and tile.tokens > 64)
     producer = 56 if gathers and not crowded else 40
     has_units = gemm.w4a8 and gemm.format.spec.table_units is not None

@@ -95,7 +95,7 @@ def up(step: Projection, overlaps: bool) -> Launch:
         rows = input_rows(chunk, shape, step.batch.tokens, tile)
         per_token = conversion.scales_rows
         return {
-            **_common(chunk, step, "w13", overlaps, None if tile.gathers else rows, row_bytes),
+            **_common(chunk, step, "w13", overlaps, rows, row_bytes),
             "tiles": at["up_tiles"],
             "tile_count": at["totals"],
             "tile_counter": at["tile_counters"],
@@ -154,15 +154,14 @@ def down_argument(
 
 
 def _common(
-    chunk: Chunk, step: Projection, name: str, overlaps: bool, rows: Rows | None, row_bytes: int
+    chunk: Chunk, step: Projection, name: str, overlaps: bool, rows: Rows, row_bytes: int
 ) -> Fields:
-    """`rows` are the tokens, if those of a tile follow one another."""
     gemm, weight = step.gemm, getattr(chunk.call.experts, name)
     weights = fields.weights(chunk, name, weight, gemm.gated)
     maps: dict[str, object] = {}
     if gemm.family.uses_tma and weights["row_bytes"] % 16 == 0:  # see gemm/unaligned_rows.cuh
         maps |= tensor_maps.of_weights(gemm, weights, weight.data)
-    if gemm.family.uses_tma and rows:
+    if not gemm.gathers_tokens:
         maps["token_map"] = tensor_maps.of_tokens(gemm, rows, step.slots, row_bytes, weight.data)
     shape, is_up, units = step.batch.shape, gemm.activation is not None, None
     if finds_units(shape):

@@ -67,8 +67,8 @@ def activation_stride(shape: LayerShape) -> int:
     return size if shape.static_activations else max(size, 2 * shape.intermediate)
 
 
-def result_stride(shape: LayerShape) -> int:
-    """Bytes between rows that hold either a token or a result."""
+def presorted_stride(shape: LayerShape) -> int:
+    """Bytes between presorted tokens, each of which leaves room for a result."""
     return max(2 * shape.hidden, operand_bytes(shape, shape.hidden))
 
 
@@ -86,6 +86,6 @@ def input_rows(chunk: Chunk, shape: LayerShape, tokens: int, up_tile: Tile) -> R
     if (buffer := input_buffer(shape, tokens, up_tile)) is None:
         return chunk.rows(chunk.call.tokens.data)
     if up_tile.presorted:
-        return Rows(chunk.scratch[buffer], result_stride(shape))
+        return Rows(chunk.scratch[buffer], presorted_stride(shape))
     stride = (fp4_stride if shape.w4a4 else operand_bytes)(shape, shape.hidden)
     return Rows(chunk.scratch[buffer], stride)

@@ -25,7 +25,7 @@ from flashinfer_moe.runtime.cuda.launches.operands import (
     input_buffer,
     operand_bytes,
     operands,
-    result_stride,
+    presorted_stride,
 )
 from flashinfer_moe.runtime.cuda.plan import Batch, Buffers, Launch, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
@@ -98,7 +98,7 @@ def buffers(shape: LayerShape, tokens: int) -> Buffers:
         "converted_tokens": shape.format.quantized * min(tokens * token_bytes, CONVERTED_BYTES),
         "activations": slots * activation_stride(shape),
         # Until the down GEMM writes it, it holds tokens: presorted, or too large for the above.
-        "results": slots * result_stride(shape),
+        "results": slots * presorted_stride(shape),
     }
 
 
@@ -134,5 +134,5 @@ def slabs(batch: Batch) -> list[range]:
 
 def _is_in_place(batch: Batch, up_tile: Tile) -> bool:
     """Whether each result can replace its own presorted token."""
-    same_rows = result_stride(batch.shape) == 2 * batch.shape.hidden
+    same_rows = presorted_stride(batch.shape) == 2 * batch.shape.hidden
     return up_tile.presorted and batch.finalize and same_rows
