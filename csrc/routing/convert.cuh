@@ -201,17 +201,20 @@ struct ToBlockFp8 : ByPiece {
   }
 };
 
-// BF16 in `dequant_order`, padded with zeros to a multiple of kDequantColumns.
+// BF16 in `dequant_order`, padded with zeros to a multiple of kDequantColumns. A chunk's four pairs
+// go to four chunks, so the lanes that share those trade pairs, and store whole sectors.
 struct ToDequantOrder : ByPiece {
   template <class Source>
   static DEVICE void convert(const ConvertParams& params, int row, int piece, auto rows) {
+    const int own = lane_index() / 2 % 4;
     visit_piece<Source>(params, row, piece, [&](int column, const Chunk& chunk) {
-      const bool exists = column < round_up(params.columns, kDequantColumns);
+      u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        rows.store(exists, 2 * dequant_order(column + i),
-                   Bf16::pack(chunk.values[i], chunk.values[i + 4]));
-      }
+      for (int i = 0; i < 4; ++i) pairs[i] = Bf16::pack(chunk.values[i], chunk.values[i + 4]);
+      transpose_over_lanes<2>(pairs);
+      rows.store(column < round_up(params.columns, kDequantColumns),
+                 2 * dequant_order(column - 16 * own + own),
+                 uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
     });
   }
 };
