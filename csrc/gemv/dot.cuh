@@ -75,8 +75,9 @@ class Dot {
       for (int i = 0; i < Gemv::kDepth; ++i) {
         if (i > 0 && step + i >= end_step_) break;
         multiply_step(ring_[i], input, step + i, accum);
-        load(i, step + i + Gemv::kDepth);
+        if (!Gemv::kShort) load(i, step + i + Gemv::kDepth);
       }
+      if (Gemv::kShort) break;
     }
     const auto result = [&](int lower) {
       constexpr float kCorrection =

@@ -12,7 +12,7 @@
 constexpr int kTileRows = 16, kStepBytes = 64;
 
 template <class WeightFormat, class InputSource, class InputTarget, class Function, class Result,
-          bool kRowsShuffled, bool kColumnsBlocked, int kStepsInFlight>
+          bool kRowsShuffled, bool kColumnsBlocked, int kStepsInFlight, bool kPartsShort>
 struct GemvTraits {
   using Format = WeightFormat;
   using Source = InputSource;  // these two bring the input to shared memory
@@ -23,6 +23,7 @@ struct GemvTraits {
   static constexpr bool kShuffled = kRowsShuffled;
   static constexpr bool kBlocked = kColumnsBlocked;  // each 128 bytes of all rows are one matrix
   static constexpr int kDepth = kStepsInFlight;
+  static constexpr bool kShort = kPartsShort;  // a part has at most kDepth steps
   static constexpr bool kGated = Activation::kGated;
   static constexpr bool kDequantized = Format::kPath == Path::kDequantized;
   static constexpr bool kPromoted = Format::kPath == Path::kPromoted;

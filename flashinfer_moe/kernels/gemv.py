@@ -64,6 +64,7 @@ ROUTER_PARAMS = Struct(
 TILE_ROWS, STEP_BYTES, SLOT_BYTES = 16, 64, 8  # as in gemv/traits.cuh
 MAX_WARPS = 16  # of the routed experts, in a block
 MAX_DOWN_PARTS = 2
+STEPS_IN_FLIGHT, LIGHT_STEPS_IN_FLIGHT = 4, 2
 MAX_STAGED_BYTES = 92 << 10  # fits every card
 ROUTER_THREADS, ROUTER_TOKENS = 512, 4
 
@@ -81,6 +82,7 @@ class Gemv:
     shuffled: bool = False
     k_blocked: bool = False
     light: bool = False  # fewer loads in flight, so that more warps fit
+    short: bool = False  # those cover a part of K, so no registers go to a loop
 
     @property
     def step_columns(self) -> int:
@@ -111,7 +113,8 @@ class Gemv:
             camel_case(self.result),
             str(self.shuffled).lower(),
             str(self.k_blocked).lower(),
-            "2" if self.light else "4",
+            str(LIGHT_STEPS_IN_FLIGHT if self.light else STEPS_IN_FLIGHT),
+            str(self.short).lower(),
         )
         return f"GemvTraits<{', '.join(policies)}>"
 
@@ -124,6 +127,7 @@ class Gemv:
             self.shuffled and "shuffled",
             self.k_blocked and "blocked",
             self.light and "light",
+            self.short and "short",
             self.activation,
             cast and self.conversion.name.lower(),
         )
@@ -156,6 +160,8 @@ def _registers(routed: Gemv, shared: Gemv | None, arch: str) -> int:
         return 96 if shared and not routed.activation else 128
     # Few enough for the down kernel to wait beside the up kernel, unless it would spill.
     wide_groups = any(gemv.format.group_size >= 32 for gemv in (routed, shared) if gemv)
+    if routed.short:
+        return 64
     if routed.light:
         return 80 if wide_groups else 72 if routed.format.group_size else 64
     return 96 if routed.activation or wide_groups or routed.k_blocked else 88 if shared else 80

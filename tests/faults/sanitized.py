@@ -105,11 +105,11 @@ def summed(card):
 
 
 def single_tokens(*names):
-    """On so small a card, the down GEMV is the light one."""
+    """On so small a card, the down GEMV is the light one. In 4 bits, 256 columns are short."""
 
     def jobs(card):
-        for name in names:
-            experts = RECIPES[name].experts(experts=3, hidden=1024, intermediate=256)
+        for name, columns in itertools.product(names, (256, 512)):
+            experts = RECIPES[name].experts(experts=3, hidden=1024, intermediate=columns)
             shape = RECIPES[name].shape(experts, _SLOTS, card)
             specs = specs_of(shape, 1, multiprocessors=_MULTIPROCESSORS).values()
             inputs = random_tokens(1, experts), *random_choices(1, _SLOTS, experts=3)

@@ -46,6 +46,12 @@ class Projection:
         return Gemv(shape.format, source, cast, shape.activation, intermediate, *options)
 
     @property
+    def light_gemv(self) -> Gemv:
+        """A dequantising one has registers for a fourth block of eight warps only if it is short."""
+        short = self.shape.dequantizes and self.part_steps <= kernels.LIGHT_STEPS_IN_FLIGHT
+        return replace(self.gemv, light=True, short=short)
+
+    @property
     def depth(self) -> int:
         return self.shape.hidden if self.is_up else self.shape.intermediate
 
@@ -189,7 +195,9 @@ def _is_crowded(batch: Batch) -> bool:
 
 def _variant(batch: Batch, is_up: bool, bucket: int) -> Variant:
     light = not is_up and _is_crowded(batch)
-    routed, *shared = (replace(step.gemv, light=light) for step in projections(batch, is_up))
+    routed, *shared = (
+        step.light_gemv if light else step.gemv for step in projections(batch, is_up)
+    )
     return kernels.gen_gemv_module(routed, shared[0] if shared else None, bucket, batch.shape.arch)
 
 

@@ -53,10 +53,9 @@ def plans_for_all_sizes(shape: LayerShape) -> Iterator[Plan]:
         yield from (plan(Batch(replace(shape, routed_experts=n), 1)) for n in _BUCKETS)
         yield plan(Batch(shape, 1, block=BlockShape()))
         # The down kernel is light on a crowded card, if each of its warps has one slot.
-        yield from (
-            plan(Batch(replace(shape, slots=1, hidden=1024), 1, multiprocessors=n))
-            for n in (1, 1 << 16)
-        )
+        for multiprocessors, intermediate in ((1 << 16, 1024), (1, 1024), (1, 128)):
+            own = replace(shape, slots=1, hidden=1024, intermediate=intermediate)
+            yield plan(Batch(own, 1, multiprocessors=multiprocessors))
 
 
 def _most_tokens(batch: Batch) -> int:
