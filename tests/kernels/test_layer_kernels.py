@@ -47,6 +47,15 @@ def test_a_block_with_a_shared_expert(format):
     assert_compile_cleanly(v.spec for v in variants_for_block(shape, shared))
 
 
+@pytest.mark.parametrize("format", ["mxint4", "int4", "mxfp4"])
+def test_the_down_kernels_of_a_narrow_shard(format):
+    shape = layer_shape(format, sizes=(7168, 256, 384, 8))
+    specs = [specs_of(shape, 1)["gemv_down"], *(specs_of(shape, n)["down"] for n in (8, 512))]
+    ends = "short_to_bf16", "n8_w2b2r2s4", "n24_w2b2r2s4"
+    assert all(spec.name.endswith(end) for spec, end in zip(specs, ends, strict=True))
+    assert_compile_cleanly(specs)
+
+
 def test_w4a8_with_a_zero_point_for_every_32_weights():
     groups = dict.fromkeys(("up_groups", "down_groups"), Groups(32, zero_points=True))
     shape = layer_shape("int4", input_dtype=InputDtype.FP8, **groups)

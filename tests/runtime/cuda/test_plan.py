@@ -56,7 +56,9 @@ def test_every_tactic_fits_the_multiprocessor(shape, tokens):
         for tactic in tactics:
             step = Projection.of(Batch(shape, tokens), tactic, is_up=is_up)
             tile = step.gemm.tile
-            assert step.gemm.stages >= (3 if shape.arch == ARCH and repacked else 2)
+            # Two blocks of 256 rows have as many bytes in two stages as two of 128 have in four.
+            deep = shape.arch == ARCH and repacked and tile.resident * tile.rows <= 256
+            assert step.gemm.stages >= (3 if deep else 2)
             assert tile.resident * (step.gemm.shared_bytes + 1024) <= shared_kib * 1024
             assert tile.resident * tile.threads <= 1536 or shared_kib > 100
             blocks, _, cluster, *_ = step.grid

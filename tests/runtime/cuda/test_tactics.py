@@ -11,7 +11,7 @@ from flashinfer_moe.runtime.cuda import tiles
 from tests.support.compare import assert_agrees, assert_same_bits
 from tests.support.layers import STATIC_SCALES, random_experts, random_inputs
 from tests.support.oracle import check_moe, expected_moe
-from tests.support.plans import specs_of
+from tests.support.plans import native_plans, specs_of
 
 pytestmark = pytest.mark.gpu
 
@@ -73,3 +73,16 @@ def test_tokens_on_m_undo_a_shuffle(shuffle, activation):
     offers = tiles.candidates(cuda.LayerShape.of_call(call), 1 << 16)
     pair = tuple(next(own for own in offer if own.tile.tokens_on_m) for offer in offers)
     assert_agrees(cuda.run(call, lambda *_: pair), expected_moe(x, logits, experts, routing))
+
+
+@pytest.mark.parametrize("format", ["mxint4", "int4", "nvfp4"])
+@pytest.mark.parametrize("intermediate", [96, 256])
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "short"), (8, "n8_w2b2r2"), (80, "n24_w2b2r2")])
+def test_the_down_kernels_of_a_narrow_shard(format, intermediate, tokens, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these are Hopper's defaults")
+    sizes = {"experts": 64, "hidden": 4384, "intermediate": intermediate, "bias": torch.float32}
+    experts = random_experts(format, device="cuda", **sizes)
+    with native_plans() as plans:
+        check_moe(*random_inputs(tokens, experts), experts, fm.Routing(8))
+    assert any(kernel in variant.spec.name for variant in plans[0].variants)

@@ -72,6 +72,11 @@ def _shallow(problem: Problem, tile: Tile) -> bool:
     return problem.row_bytes <= 768
 
 
+def _two_stages(problem: Problem, tile: Tile) -> bool:
+    """After so little of K, each warp needs two boxes to outweigh a tile's overhead."""
+    return problem.row_bytes <= 256
+
+
 def _one_wave(problem: Problem, tile: Tile) -> bool:
     """Two late blocks could then share a multiprocessor while others idle."""
     return problem.waves(tile) <= 1
@@ -79,6 +84,10 @@ def _one_wave(problem: Problem, tile: Tile) -> bool:
 
 def _several_waves(problem: Problem, tile: Tile) -> bool:
     return problem.waves(tile) >= 1
+
+
+def _fills_two_blocks(problem: Problem, tile: Tile) -> bool:
+    return problem.waves(tile) >= 2
 
 
 def _few_waves(problem: Problem, tile: Tile) -> bool:
@@ -97,6 +106,7 @@ def _barely_wide(problem: Problem, tile: Tile) -> bool:
 
 _WIDE, _MEDIUM = (32, MANY), (32, 256)
 _ON_M = Tile(128, 2, 2, tokens_on_m=True)
+_TWO_BOXES = Tile(8, 2, 2, resident=2, steps=4)
 ROWS = [
     # The batched form, while one tile or one pair holds most experts.
     Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, batched=True), (fills, _one)),
@@ -150,6 +160,14 @@ ROWS = [
     Row(_DIRECT, BOTH, (32, 64), Tile(64, 1, 2, resident=2), None),
     # Dequantising needs 16 warps. They form two blocks while that leaves each enough stages.
     Row(_DEQUANTIZED, DOWN, (0, 8), Tile(8, 2, steps=4), (_one_wave,)),
+    Row(_DEQUANTIZED, DOWN, (0, 8), _TWO_BOXES, (_two_stages, _fills_two_blocks)),
+    Row(
+        _DEQUANTIZED,
+        DOWN,
+        (8, 32),
+        replace(_TWO_BOXES, tokens=24),
+        (_two_stages, _fills_two_blocks),
+    ),
 ]
 for _fewer, _n in ((0, 8), (8, 16), (16, 32)):
     ROWS += [
