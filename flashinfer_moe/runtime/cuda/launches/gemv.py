@@ -47,7 +47,7 @@ class Projection:
 
     @property
     def light_gemv(self) -> Gemv:
-        """A dequantising one has registers for a fourth block of eight warps only if it is short."""
+        """Dequantising leaves registers for four blocks of eight warps only if it is short."""
         short = self.shape.dequantizes and self.part_steps <= kernels.LIGHT_STEPS_IN_FLIGHT
         return replace(self.gemv, light=True, short=short)
 

@@ -72,8 +72,8 @@ def _shallow(problem: Problem, tile: Tile) -> bool:
     return problem.row_bytes <= 768
 
 
-def _two_stages(problem: Problem, tile: Tile) -> bool:
-    """After so little of K, each warp needs two boxes to outweigh a tile's overhead."""
+def _brief(problem: Problem, tile: Tile) -> bool:
+    """After so little of K, a warp needs two boxes to outweigh a tile's overhead."""
     return problem.row_bytes <= 256
 
 
@@ -86,7 +86,7 @@ def _several_waves(problem: Problem, tile: Tile) -> bool:
     return problem.waves(tile) >= 1
 
 
-def _fills_two_blocks(problem: Problem, tile: Tile) -> bool:
+def _two_waves(problem: Problem, tile: Tile) -> bool:
     return problem.waves(tile) >= 2
 
 
@@ -160,14 +160,8 @@ ROWS = [
     Row(_DIRECT, BOTH, (32, 64), Tile(64, 1, 2, resident=2), None),
     # Dequantising needs 16 warps. They form two blocks while that leaves each enough stages.
     Row(_DEQUANTIZED, DOWN, (0, 8), Tile(8, 2, steps=4), (_one_wave,)),
-    Row(_DEQUANTIZED, DOWN, (0, 8), _TWO_BOXES, (_two_stages, _fills_two_blocks)),
-    Row(
-        _DEQUANTIZED,
-        DOWN,
-        (8, 32),
-        replace(_TWO_BOXES, tokens=24),
-        (_two_stages, _fills_two_blocks),
-    ),
+    Row(_DEQUANTIZED, DOWN, (0, 8), _TWO_BOXES, (_brief, _two_waves)),
+    Row(_DEQUANTIZED, DOWN, (8, 32), replace(_TWO_BOXES, tokens=24), (_brief, _two_waves)),
 ]
 for _fewer, _n in ((0, 8), (8, 16), (16, 32)):
     ROWS += [
