@@ -18,6 +18,7 @@ from flashinfer_moe.runtime.cuda.shape import LayerShape
 from flashinfer_moe.runtime.cuda.tiles import Tactics
 
 BUFFER_ALIGNMENT = 256
+SMALLEST_CARD, LARGEST_CARD = 1, 1 << 20  # multiprocessors, to plan for either extreme
 
 Buffers = Mapping[str, int]
 """Bytes of scratch memory by name. They hold anything when a plan starts."""

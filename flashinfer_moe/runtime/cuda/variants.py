@@ -1,4 +1,7 @@
-"""Lists the kernel variants that a layer can launch, for warm-up and for ahead-of-time builds."""
+"""Lists the kernel variants that a layer can launch, for warm-up and for ahead-of-time builds.
+
+The lists hold for every card of an architecture, however many multiprocessors it has.
+"""
 
 import itertools
 import math
@@ -10,9 +13,9 @@ from flashinfer_moe.kernels.routing import EXPERT_BUCKETS
 from flashinfer_moe.kernels.source import Variant
 from flashinfer_moe.runtime.cuda import tiles
 from flashinfer_moe.runtime.cuda.launches.routing import choice_variant
-from flashinfer_moe.runtime.cuda.plan import Batch, BlockShape, Plan
+from flashinfer_moe.runtime.cuda.plan import LARGEST_CARD, SMALLEST_CARD, Batch, BlockShape, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
-from flashinfer_moe.runtime.cuda.strategies import STRATEGIES, few_tokens, make_plan
+from flashinfer_moe.runtime.cuda.strategies import STRATEGIES, few_tokens, make_plan, summing
 
 _ANY_BATCH, _ANY_COUNT = 1 << 22, 2048
 
@@ -27,6 +30,10 @@ def variants_for_layer(
         for low, high in _steps(max_tokens)
         for plan in _plans_between(Batch(shape, low, finalize, invariant, hooks=hooks), high)
     ]
+    largest = Batch(shape, max_tokens, hooks=hooks)
+    plans += _few_token_plans(largest)
+    if summing.takes_on_some_card(largest):
+        plans.append(summing.plan(largest))
     return _variants(plans, [choice_variant(shape.all_experts, shape.arch)])
 
 
@@ -50,15 +57,22 @@ def variants_with_hooks(shape: LayerShape) -> list[Variant]:
 
 def variants_for_block(shape: LayerShape, shared: LayerShape | None) -> list[Variant]:
     """What `moe_block` launches beyond the variants of its parts."""
-    counts = range(1, few_tokens.MOST_TOKENS + 1)
-    batches = (Batch(shape, tokens, block=BlockShape(shared)) for tokens in counts)
-    return _variants(map(few_tokens.plan, filter(few_tokens.takes, batches)), [])
+    return _variants(_few_token_plans(Batch(shape, _ANY_BATCH, block=BlockShape(shared))), [])
 
 
 def variants_for_all_sizes(shape: LayerShape) -> list[Variant]:
     """Everything that this format, activation and layout launch, whatever the layer's sizes."""
     plans = (plan for strategy in STRATEGIES for plan in strategy.plans_for_all_sizes(shape))
     return _variants(plans, [choice_variant(size, shape.arch) for size in EXPERT_BUCKETS])
+
+
+def _few_token_plans(largest: Batch) -> Iterator[Plan]:
+    counts = range(1, min(largest.tokens, few_tokens.MOST_TOKENS) + 1)
+    batches = (
+        largest._replace(tokens=tokens, multiprocessors=multiprocessors)
+        for tokens, multiprocessors in itertools.product(counts, (SMALLEST_CARD, LARGEST_CARD))
+    )
+    return map(few_tokens.plan, filter(few_tokens.takes, batches))
 
 
 def _steps(most: int) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from flashinfer_moe.core import Format, Layout
 from flashinfer_moe.kernels.gemm import Output
@@ -15,6 +16,7 @@ from flashinfer_moe.kernels.routing import (
 )
 from flashinfer_moe.runtime.cuda import (
     Batch,
+    make_plan,
     refusal,
     tiles,
     variants_for_all_sizes,
@@ -67,11 +69,30 @@ def test_every_tactic_fits_the_multiprocessor(shape, tokens):
 
 
 @settings(seeded, max_examples=40)
-@given(layer_shapes(), token_counts)
-def test_warm_up_and_wheels_hold_what_any_batch_launches(shape, tokens):
-    launched = {spec.name for spec in specs_of(shape, tokens).values()}
+@given(layer_shapes(), token_counts, st.integers(16, 200))
+def test_warm_up_and_wheels_hold_what_any_batch_launches(shape, tokens, multiprocessors):
+    launched = {s.name for s in specs_of(shape, tokens, multiprocessors=multiprocessors).values()}
     assert launched <= names_of(variants_for_layer(shape, 2 * tokens))
     assert launched <= names_of(variants_for_all_sizes(shape))
+
+
+@pytest.mark.parametrize(
+    ("format", "sizes", "tokens"),
+    [
+        ("bf16", (1024, 512, 32, 8), 2),
+        ("mxint4", (4096, 256, 128, 8), 1),
+        ("fp8_block", (7168, 256, 64, 4), 1024),
+    ],
+)
+def test_warm_up_and_wheels_serve_a_card_of_any_size(format, sizes, tokens):
+    """Each of these launches other kernels on an H20 than on an H100."""
+    shape = layer_shape(format, sizes=sizes)
+    by_card = {
+        count: names_of(make_plan(Batch(shape, tokens, multiprocessors=count)).variants)
+        for count in (16, 58, 78, 108, 114, 132, 170)
+    }
+    assert by_card[78] != by_card[132]
+    assert set().union(*by_card.values()) <= names_of(variants_for_layer(shape, tokens))
 
 
 def test_no_tokens_need_no_gemm():

@@ -5,13 +5,21 @@ Its sums over K are split by the batch's size, so a token's last bits depend on 
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from flashinfer_moe.core import MAX_EXPERTS, Layout
 from flashinfer_moe.core.layouts import repacked
 from flashinfer_moe.kernels.gemv import MAX_STAGED_BYTES, ROUTER_TOKENS, SLOT_BYTES
 from flashinfer_moe.kernels.routing import EXPERT_BUCKETS
 from flashinfer_moe.runtime.cuda.launches import gemv
-from flashinfer_moe.runtime.cuda.plan import Batch, BlockShape, Buffers, Plan
+from flashinfer_moe.runtime.cuda.plan import (
+    LARGEST_CARD,
+    SMALLEST_CARD,
+    Batch,
+    BlockShape,
+    Buffers,
+    Plan,
+)
 from flashinfer_moe.runtime.cuda.shape import LayerShape
 
 MOST_TOKENS = ROUTER_TOKENS
@@ -53,7 +61,7 @@ def plans_for_all_sizes(shape: LayerShape) -> Iterator[Plan]:
         yield from (plan(Batch(replace(shape, routed_experts=n), 1)) for n in _BUCKETS)
         yield plan(Batch(shape, 1, block=BlockShape()))
         # The down kernel is light on a crowded card, if each of its warps has one slot.
-        for multiprocessors, intermediate in ((1 << 16, 1024), (1, 1024), (1, 128)):
+        for multiprocessors, intermediate in product((SMALLEST_CARD, LARGEST_CARD), (128, 1024)):
             own = replace(shape, slots=1, hidden=1024, intermediate=intermediate)
             yield plan(Batch(own, 1, multiprocessors=multiprocessors))
 

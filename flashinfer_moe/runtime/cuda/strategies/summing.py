@@ -17,7 +17,7 @@ from flashinfer_moe.kernels.routing import SORT_THREADS
 from flashinfer_moe.kernels.summing import TILE
 from flashinfer_moe.runtime.cuda.launches import gemm, routing
 from flashinfer_moe.runtime.cuda.launches.operands import operands
-from flashinfer_moe.runtime.cuda.plan import Batch, Buffers, Chunk, Launch, Plan
+from flashinfer_moe.runtime.cuda.plan import LARGEST_CARD, Batch, Buffers, Chunk, Launch, Plan
 from flashinfer_moe.runtime.cuda.shape import LayerShape
 from flashinfer_moe.runtime.cuda.strategies import grouped
 from flashinfer_moe.runtime.cuda.tiles import Tactic
@@ -48,6 +48,11 @@ class Spans(NamedTuple):
 
 def takes(batch: Batch) -> bool:
     return batch.tactics is None and can_run(batch) and _pays(batch)
+
+
+def takes_on_some_card(batch: Batch) -> bool:
+    """False only if no card would give it this batch, or a smaller one."""
+    return _is_worth(batch, spans=1) and can_run(batch._replace(multiprocessors=LARGEST_CARD))
 
 
 def can_run(batch: Batch) -> bool:
@@ -126,13 +131,18 @@ def _has_sizes(shape: LayerShape) -> bool:
 
 
 def _pays(batch: Batch) -> bool:
-    """Each span reads the weights again, and needs a tile of rows for most multiprocessors."""
-    shape, spans = batch.shape, Spans.of(batch)
-    mean, rows = shape.mean_load(batch.likely_tokens), batch.likely_rows
+    """A span needs a tile of rows for most multiprocessors."""
+    spans = Spans.of(batch).number
+    tiles = max(batch.shape.experts, batch.likely_rows / spans / TILE.tokens)
+    return _is_worth(batch, spans) and tiles >= 0.75 * batch.multiprocessors
+
+
+def _is_worth(batch: Batch, spans: int) -> bool:
+    """Each span reads the weights again, to spare results that L2 could not keep."""
+    mean = batch.shape.mean_load(batch.likely_tokens)
     return (
-        mean >= _FIRST_SPAN_MEAN + _LATER_SPAN_MEAN * (spans.number - 1)
-        and 2 * rows * shape.hidden > WGMMA.slab_bytes
-        and max(shape.experts, rows / spans.number / TILE.tokens) >= 0.75 * batch.multiprocessors
+        mean >= _FIRST_SPAN_MEAN + _LATER_SPAN_MEAN * (spans - 1)
+        and 2 * batch.likely_rows * batch.shape.hidden > WGMMA.slab_bytes
     )
 
 

@@ -74,8 +74,7 @@ class Problem:
 
     def tactic(self, tile: Tile) -> Tactic:
         # Unless a wave holds all of an expert's work anyway, its token tiles share weights in L2.
-        tall = self.rows > 16 * tile.resident * tile.rows
-        shares = tall and self.busy > tile.tokens * tile.cluster
+        shares = self.busy > tile.tokens * tile.cluster and self.rows > 16 * tile.rows
         return Tactic(tile, 8 // tile.cluster if shares else 1)
 
 
