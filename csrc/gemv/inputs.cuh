@@ -8,14 +8,14 @@
 // hold kUnwritten, which no conversion gives. Waiting on the data itself saves a trip to L2.
 constexpr u16 kUnwritten = 0xffff;
 
-template <class Number, class Once = From16Bit<Number, 2, load_relaxed_if>>
-struct Intermediates : Once {
+template <class Number, class OneTry = From16Bit<Number, 2, load_relaxed_if>>
+struct Intermediates : OneTry {
   static constexpr int kSleepNanoseconds = 100;
 
   static DEVICE void load_piece(const ConvertParams& params, int row, int first,
-                                uint4 (&bits)[Once::kChunks]) {
+                                uint4 (&bits)[OneTry::kChunks]) {
     for (;; __nanosleep(kSleepNanoseconds)) {
-      Once::load_piece(params, row, first, bits);
+      OneTry::load_piece(params, row, first, bits);
       u32 largest = 0;
 #pragma unroll
       for (const uint4 own : bits) {

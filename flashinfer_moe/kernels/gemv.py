@@ -82,7 +82,7 @@ class Gemv:
     shuffled: bool = False
     k_blocked: bool = False
     light: bool = False  # fewer loads in flight, so that more warps fit
-    short: bool = False  # those cover a part of K, so no registers go to a loop
+    short: bool = False  # a warp's first loads are all that it needs, so it has no loop
 
     @property
     def step_columns(self) -> int:

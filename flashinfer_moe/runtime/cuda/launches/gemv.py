@@ -47,7 +47,7 @@ class Projection:
 
     @property
     def light_gemv(self) -> Gemv:
-        """Dequantising leaves registers for four blocks of eight warps only if it is short."""
+        """A dequantising kernel fits 64 registers only without its loop."""
         short = self.shape.dequantizes and self.part_steps <= kernels.LIGHT_STEPS_IN_FLIGHT
         return replace(self.gemv, light=True, short=short)
 

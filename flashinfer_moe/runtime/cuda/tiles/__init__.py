@@ -20,6 +20,7 @@ _TABLES: dict[str, Callable[[Hardware], list[Row]]] = {
     "mma": mma.rows,
 }
 _MEDIUM = 64  # where no wide tile suits a popular expert, it takes those of this many tokens
+_GATHERED_ROWS = 256  # that a multiprocessor has room for, if their scales are gathered
 
 
 def choose_tactics(
@@ -72,8 +73,8 @@ def _rows(problem: Problem) -> list[Row]:
     rows = _rows_of(problem.shape.arch, problem.kind, problem.is_up, steps)
     rows = [row for row in rows if problem.batched or not row.tile.batched]
     layout = problem.shape.up_layout if problem.is_up else problem.shape.down_layout
-    if problem.shape.dequantizes and not layout.swizzled_scales:  # gathered scales need more room
-        rows = [row for row in rows if row.tile.resident * row.tile.rows <= 256]
+    if problem.shape.dequantizes and not layout.swizzled_scales:
+        rows = [row for row in rows if row.tile.resident * row.tile.rows <= _GATHERED_ROWS]
     # Only TMA can multicast, and it takes no rows of an odd multiple of 8 bytes.
     return [row for row in rows if row.tile.cluster == 1] if problem.row_bytes % 16 else rows
 

@@ -72,9 +72,9 @@ def _shallow(problem: Problem, tile: Tile) -> bool:
     return problem.row_bytes <= 768
 
 
-def _brief(problem: Problem, tile: Tile) -> bool:
-    """After so little of K, a warp needs two boxes to outweigh a tile's overhead."""
-    return problem.row_bytes <= 256
+def _many_tiny(problem: Problem, tile: Tile) -> bool:
+    """After one or two k-blocks, a warp needs two boxes to outweigh a tile's overhead."""
+    return problem.row_bytes <= 256 and problem.waves(tile) >= tile.resident
 
 
 def _one_wave(problem: Problem, tile: Tile) -> bool:
@@ -84,10 +84,6 @@ def _one_wave(problem: Problem, tile: Tile) -> bool:
 
 def _several_waves(problem: Problem, tile: Tile) -> bool:
     return problem.waves(tile) >= 1
-
-
-def _two_waves(problem: Problem, tile: Tile) -> bool:
-    return problem.waves(tile) >= 2
 
 
 def _few_waves(problem: Problem, tile: Tile) -> bool:
@@ -106,7 +102,6 @@ def _barely_wide(problem: Problem, tile: Tile) -> bool:
 
 _WIDE, _MEDIUM = (32, MANY), (32, 256)
 _ON_M = Tile(128, 2, 2, tokens_on_m=True)
-_TWO_BOXES = Tile(8, 2, 2, resident=2, steps=4)
 ROWS = [
     # The batched form, while one tile or one pair holds most experts.
     Row(_BLOCK, UP, _WIDE, Tile(96, 2, 2, batched=True), (fills, _one)),
@@ -158,13 +153,13 @@ ROWS = [
     Row(_DIRECT | _BLOCK, BOTH, (32, 64), Tile(64, 2, 2), None),
     Row(_DIRECT | _BLOCK, BOTH, (32, 64), Tile(64, 2), None),
     Row(_DIRECT, BOTH, (32, 64), Tile(64, 1, 2, resident=2), None),
-    # Dequantising needs 16 warps. They form two blocks while that leaves each enough stages.
     Row(_DEQUANTIZED, DOWN, (0, 8), Tile(8, 2, steps=4), (_one_wave,)),
-    Row(_DEQUANTIZED, DOWN, (0, 8), _TWO_BOXES, (_brief, _two_waves)),
-    Row(_DEQUANTIZED, DOWN, (8, 32), replace(_TWO_BOXES, tokens=24), (_brief, _two_waves)),
+    Row(_DEQUANTIZED, DOWN, (0, 8), Tile(8, 2, 2, resident=2, steps=4), (_many_tiny,)),
+    Row(_DEQUANTIZED, DOWN, (8, 32), Tile(24, 2, 2, resident=2, steps=4), (_many_tiny,)),
 ]
 for _fewer, _n in ((0, 8), (8, 16), (16, 32)):
     ROWS += [
+        # Dequantising needs 16 warps. They form two blocks while that leaves each enough stages.
         Row(_DEQUANTIZED, BOTH, (_fewer, min(_n, 16)), Tile(_n, 2, resident=2, steps=4)),
         Row(_DEQUANTIZED, BOTH, (_fewer, _n), Tile(_n, 4, steps=4), () if _n > 16 else None),
         Row(_DEQUANTIZED, BOTH, (_fewer, min(_n, 16)), Tile(_n, 1, 2, resident=2, steps=4), None),
