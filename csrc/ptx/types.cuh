@@ -83,16 +83,14 @@ DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
-// Of two lanes that are `distance` apart, the lower trades its `second` for the other's `first`.
-DEVICE void trade_words(u32& first, u32& second, int distance) {
-  const bool is_upper = lane_index() & distance;
-  const u32 other = __shfl_xor_sync(kAllLanes, is_upper ? first : second, distance);
-  first = is_upper ? other : first, second = is_upper ? second : other;
-}
-
 // Among four lanes that are kStride apart, word i of the j-th becomes word j of the i-th.
 template <int kStride>
 DEVICE void transpose_over_lanes(u32 (&words)[4]) {
-  trade_words(words[0], words[1], kStride), trade_words(words[2], words[3], kStride);
-  trade_words(words[0], words[2], 2 * kStride), trade_words(words[1], words[3], 2 * kStride);
+  const auto trade = [](u32& first, u32& second, int distance) {
+    const bool is_second = lane_index() & distance;
+    const u32 other = __shfl_xor_sync(kAllLanes, is_second ? first : second, distance);
+    first = is_second ? other : first, second = is_second ? second : other;
+  };
+  trade(words[0], words[1], kStride), trade(words[2], words[3], kStride);
+  trade(words[0], words[2], 2 * kStride), trade(words[1], words[3], 2 * kStride);
 }

@@ -172,9 +172,10 @@ struct ToScaledRow {
     const int own = 8 * lane_index(), shift = table_order(odd ? own - 28 : own) - own;
     const auto store = [&](int column, const Chunk& values) {
       if constexpr (kInTableOrder) {
-        uint2 bytes = values.over_fitted(scale).to_e4m3();
-        trade_words(bytes.x, bytes.y, 4);
-        rows.store(column < round_up(params.columns, kTableColumns), column + shift, bytes);
+        const uint2 bytes = values.over_fitted(scale).to_e4m3();
+        const u32 other = __shfl_xor_sync(kAllLanes, odd ? bytes.x : bytes.y, 4);
+        rows.store(column < round_up(params.columns, kTableColumns), column + shift,
+                   odd ? uint2{other, bytes.y} : uint2{bytes.x, other});
       } else {
         rows.store(column < params.columns, column, values.over(scale).to_e4m3());
       }

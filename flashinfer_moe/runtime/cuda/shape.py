@@ -127,9 +127,6 @@ class LayerShape:
         """The tokens of one expert under even routing."""
         return tokens * self.slots / self.all_experts
 
-    def layout(self, is_up: bool) -> Layout:
-        return self.up_layout if is_up else self.down_layout
-
     def groups(self, is_up: bool) -> Groups | None:
         return self.up_groups if is_up else self.down_groups
 

@@ -45,7 +45,7 @@ class Projection:
     @classmethod
     def of(cls, batch: Batch, tactic: Tactic, *, is_up: bool) -> Projection:
         shape = batch.shape
-        layout = shape.layout(is_up)
+        layout = shape.up_layout if is_up else shape.down_layout
         features = shape.intermediate if is_up else shape.hidden
         groups = shape.groups(is_up)
         gemm = Gemm(

@@ -35,7 +35,7 @@ class Projection:
     @cached_property
     def gemv(self) -> Gemv:
         shape, groups = self.shape, self.shape.groups(self.is_up)
-        layout = shape.layout(self.is_up)
+        layout = shape.up_layout if self.is_up else shape.down_layout
         options = groups is not None and groups.zero_points, layout.shuffle > 0, layout.k_blocked
         intermediate = Format.BF16 if shape.format.quantized else shape.format
         if not self.is_up:

@@ -72,7 +72,8 @@ def _rows(problem: Problem) -> list[Row]:
         steps //= 2  # it has room for four such groups
     rows = _rows_of(problem.shape.arch, problem.kind, problem.is_up, steps)
     rows = [row for row in rows if problem.batched or not row.tile.batched]
-    if problem.shape.dequantizes and not problem.shape.layout(problem.is_up).swizzled_scales:
+    layout = problem.shape.up_layout if problem.is_up else problem.shape.down_layout
+    if problem.shape.dequantizes and not layout.swizzled_scales:
         rows = [row for row in rows if row.tile.resident * row.tile.rows <= _GATHERED_ROWS]
     # Only TMA can multicast, and it takes no rows of an odd multiple of 8 bytes.
     return [row for row in rows if row.tile.cluster == 1] if problem.row_bytes % 16 else rows
